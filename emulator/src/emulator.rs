@@ -1,0 +1,153 @@
+use crate::{
+    AppUser, Call, Cost, Fault, Profile, Table, Usage, api::Database, directory::Directory,
+    fault::Script, limits::Backend, record::Record,
+};
+use http::Method;
+use parking_lot::{Mutex, MutexGuard};
+use serde_json::Value;
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// One Dataverse environment and its Entra tenant. Clones refer to the same one.
+///
+/// It starts with the tables `accounts`, `contacts` and `tasks`, and no users.
+#[derive(Clone)]
+pub struct Emulator(Arc<Mutex<World>>);
+
+pub(crate) struct World {
+    pub(crate) profile: Profile,
+    pub(crate) cost: Box<dyn Fn(&Call) -> Cost + Send>,
+    /// The first is the in-process URL; the others are those of servers.
+    pub(crate) origins: Vec<String>,
+    pub(crate) authority: Option<String>,
+    pub(crate) started: Instant,
+    pub(crate) rng: fastrand::Rng,
+    pub(crate) directory: Directory,
+    pub(crate) database: Database,
+    pub(crate) backend: Backend,
+    pub(crate) script: Script,
+    pub(crate) usage: Usage,
+    pub(crate) calls: Record,
+    pub(crate) token_requests: Record,
+}
+
+impl Emulator {
+    /// An environment with these limits.
+    pub fn new(profile: Profile) -> Self {
+        Self::seeded(profile, 0)
+    }
+
+    /// The same, with another seed for its ids, secrets, service times and choice of server.
+    pub fn seeded(profile: Profile, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self(Arc::new(Mutex::new(World {
+            profile,
+            cost: Box::new(
+                |call| if call.method == Method::GET { Cost::LOOKUP } else { Cost::WRITE },
+            ),
+            origins: vec!["https://dataverse.test".to_owned()],
+            authority: None,
+            started: Instant::now(),
+            directory: Directory::new(rng.fork()),
+            database: Database::new(rng.fork()),
+            rng,
+            backend: Backend::default(),
+            script: Script::default(),
+            usage: Usage::default(),
+            calls: Record::new(),
+            token_requests: Record::new(),
+        })))
+    }
+
+    /// The URL of the environment, and of its Entra authority, for calls made in process.
+    pub fn url(&self) -> String {
+        self.world().origins[0].clone()
+    }
+
+    /// Changes that URL. The default is `https://dataverse.test`.
+    pub fn set_url(&self, url: &str) {
+        url.trim_end_matches('/').clone_into(&mut self.world().origins[0]);
+    }
+
+    /// Sets the authority that the 401 challenge names. The default is the emulator itself.
+    pub fn set_authority(&self, url: &str) {
+        self.world().authority = Some(url.trim_end_matches('/').to_owned());
+    }
+
+    /// The id of the tenant. It is also the `IDENTITY_HEADER` of the managed identity endpoint,
+    /// which is at `/msi/token`.
+    pub fn tenant_id(&self) -> String {
+        self.world().directory.tenant.clone()
+    }
+
+    /// Sets the lifetime of tokens issued from now on. The default is 3,599 seconds.
+    pub fn set_token_lifetime(&self, lifetime: Duration) {
+        self.world().directory.token_lifetime = lifetime;
+    }
+
+    /// Registers an application and makes it a user. `name` identifies it in the record.
+    pub fn add_user(&self, name: &str) -> AppUser {
+        AppUser { emulator: self.clone(), index: self.world().directory.add(name) }
+    }
+
+    /// Adds an empty table, in place of any with the same entity set.
+    pub fn add_table(&self, table: Table) {
+        self.world().database.add(table);
+    }
+
+    /// Decides what each request costs from now on. `cost` must not call the emulator.
+    pub fn set_cost(&self, cost: impl Fn(&Call) -> Cost + Send + 'static) {
+        self.world().cost = Box::new(cost);
+    }
+
+    /// Adds a fault to the script. A request is struck by the first one that matches it.
+    pub fn inject(&self, fault: Fault) {
+        self.world().script.0.push((fault, Instant::now()));
+    }
+
+    /// Empties the script.
+    pub fn clear_faults(&self) {
+        self.world().script.0.clear();
+    }
+
+    /// The rows of an entity set in order of id, as a `GET` would return them.
+    pub fn rows(&self, entity_set: &str) -> Vec<Value> {
+        self.world().database.rows(entity_set)
+    }
+
+    /// The latest requests to Dataverse, in order of arrival.
+    pub fn calls(&self) -> Vec<Call> {
+        self.world().calls.to_vec()
+    }
+
+    /// The latest requests for tokens, in order of arrival.
+    pub fn token_requests(&self) -> Vec<Call> {
+        self.world().token_requests.to_vec()
+    }
+
+    /// How many requests to Dataverse the record keeps. The default is 100,000.
+    pub fn keep_calls(&self, calls: usize) {
+        self.world().calls.capacity = calls;
+    }
+
+    /// The counts of all users' requests together.
+    pub fn usage(&self) -> Usage {
+        self.world().usage
+    }
+
+    pub(crate) fn world(&self) -> MutexGuard<'_, World> {
+        self.0.lock()
+    }
+}
+
+impl Default for Emulator {
+    fn default() -> Self {
+        Self::new(Profile::default())
+    }
+}
+
+impl fmt::Debug for Emulator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Emulator").finish_non_exhaustive()
+    }
+}

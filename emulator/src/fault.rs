@@ -1,0 +1,204 @@
+use crate::{Call, Limit, Profile, wire};
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Response, StatusCode, header};
+use std::{fmt, sync::Arc, time::Duration};
+use tokio::time::Instant;
+
+/// Something to go wrong with the next request that matches. See [`Emulator::inject`].
+///
+/// ```
+/// # use dataverse_emulator::{Fault, Limit};
+/// # use std::time::Duration;
+/// Fault::throttle(Limit::Requests, 30).for_user("a").times(2);
+/// Fault::reset().after_commit().when(|call| call.method == "POST");
+/// Fault::status(503).at_token_endpoint().lasting(Duration::from_secs(10));
+/// ```
+///
+/// [`Emulator::inject`]: crate::Emulator::inject
+#[derive(Clone)]
+#[must_use]
+pub struct Fault {
+    pub(crate) effect: Effect,
+    pub(crate) after_commit: bool,
+    pub(crate) delay: Duration,
+    at_token_endpoint: bool,
+    conditions: Vec<Condition>,
+    times: Option<usize>,
+    lasting: Option<Duration>,
+}
+
+type Condition = Arc<dyn Fn(&Call) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) enum Effect {
+    None,
+    Respond(Box<Response<Bytes>>),
+    Reset,
+    Refuse,
+    Hang,
+}
+
+impl Fault {
+    /// Answers with this response. The request does not run.
+    pub fn respond(response: Response<impl Into<Bytes>>) -> Self {
+        Self::new(Effect::Respond(Box::new(response.map(Into::into))))
+    }
+
+    /// Answers with this status and no body, as a gateway would.
+    ///
+    /// # Panics
+    ///
+    /// If `status` is not from 100 to 999.
+    pub fn status(status: u16) -> Self {
+        Self::respond(wire::empty(StatusCode::from_u16(status).expect("a valid status")))
+    }
+
+    /// Answers with a Dataverse error.
+    ///
+    /// # Panics
+    ///
+    /// If `status` is not from 100 to 999.
+    pub fn error(status: u16, code: &str, message: &str) -> Self {
+        let status = StatusCode::from_u16(status).expect("a valid status");
+        Self::respond(wire::error(status, code, message))
+    }
+
+    /// Answers as `limit` does, with this `Retry-After`. No counter changes.
+    pub fn throttle(limit: Limit, retry_after_seconds: u64) -> Self {
+        Self::respond(wire::throttle(limit, retry_after_seconds, &Profile::production()))
+    }
+
+    /// Drops the connection after reading the request.
+    pub fn reset() -> Self {
+        Self::new(Effect::Reset)
+    }
+
+    /// Fails as a refused connection, and records nothing. Over a socket the connection exists
+    /// already, so the client sees a [`reset`](Self::reset).
+    pub fn refuse_connection() -> Self {
+        Self::new(Effect::Refuse)
+    }
+
+    /// Never answers.
+    pub fn hang() -> Self {
+        Self::new(Effect::Hang)
+    }
+
+    /// Serves the request as usual, but this much later.
+    pub fn slow(delay: Duration) -> Self {
+        Self::new(Effect::None).delayed(delay)
+    }
+
+    fn new(effect: Effect) -> Self {
+        Self {
+            effect,
+            after_commit: false,
+            delay: Duration::ZERO,
+            at_token_endpoint: false,
+            conditions: Vec::new(),
+            times: Some(1),
+            lasting: None,
+        }
+    }
+
+    /// Sets a header of the scripted response.
+    ///
+    /// # Panics
+    ///
+    /// If the name or the value is not valid in a header.
+    pub fn header(mut self, name: &str, value: &str) -> Self {
+        if let Effect::Respond(response) = &mut self.effect {
+            let name = HeaderName::try_from(name).expect("a valid header name");
+            response
+                .headers_mut()
+                .insert(name, HeaderValue::try_from(value).expect("a valid value"));
+        }
+        self
+    }
+
+    /// Sets the body of the scripted response.
+    pub fn body(mut self, content_type: &str, body: impl Into<Bytes>) -> Self {
+        if let Effect::Respond(response) = &mut self.effect {
+            *response.body_mut() = body.into();
+        }
+        self.header(header::CONTENT_TYPE.as_str(), content_type)
+    }
+
+    /// Lets the request run first, so that only its answer is lost.
+    pub fn after_commit(mut self) -> Self {
+        self.after_commit = true;
+        self
+    }
+
+    /// Holds the request for this long on arrival.
+    pub fn delayed(mut self, delay: Duration) -> Self {
+        self.delay = delay;
+        self
+    }
+
+    /// Strikes token requests, and not Dataverse's.
+    pub fn at_token_endpoint(mut self) -> Self {
+        self.at_token_endpoint = true;
+        self
+    }
+
+    /// Strikes only requests of the user of this name.
+    pub fn for_user(self, name: &str) -> Self {
+        let name = name.to_owned();
+        self.when(move |call| call.is_from(&name))
+    }
+
+    /// Strikes only requests that meet `condition`, which must not call the emulator.
+    pub fn when(mut self, condition: impl Fn(&Call) -> bool + Send + Sync + 'static) -> Self {
+        self.conditions.push(Arc::new(condition));
+        self
+    }
+
+    /// Strikes this many requests. The default is one.
+    pub fn times(mut self, times: usize) -> Self {
+        self.times = Some(times);
+        self
+    }
+
+    /// Strikes every request, until the faults are cleared.
+    pub fn always(mut self) -> Self {
+        self.times = None;
+        self
+    }
+
+    /// Strikes every request for this long after it is injected.
+    pub fn lasting(mut self, duration: Duration) -> Self {
+        self.lasting = Some(duration);
+        self.always()
+    }
+}
+
+impl fmt::Debug for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fault").field("times", &self.times).finish_non_exhaustive()
+    }
+}
+
+/// The faults that have been injected, and when.
+#[derive(Default)]
+pub(crate) struct Script(pub(crate) Vec<(Fault, Instant)>);
+
+impl Script {
+    /// Uses up the first fault that strikes `call`.
+    pub(crate) fn strike(
+        &mut self,
+        call: &Call,
+        at_token_endpoint: bool,
+        now: Instant,
+    ) -> Option<Fault> {
+        self.0.retain(|(fault, since)| {
+            fault.times != Some(0) && fault.lasting.is_none_or(|lasting| now - *since < lasting)
+        });
+        let (fault, _) = self.0.iter_mut().find(|(fault, _)| {
+            fault.at_token_endpoint == at_token_endpoint
+                && fault.conditions.iter().all(|condition| condition(call))
+        })?;
+        fault.times = fault.times.map(|times| times - 1);
+        Some(fault.clone())
+    }
+}

@@ -1,0 +1,221 @@
+//! A request's two links to its entry in the pool: the claim that owns the entry, and the ticket
+//! that travels down the stack.
+
+use super::{
+    CallId, GateHandle, QueueHandle, State,
+    call::{CallKey, Phase, Terms},
+    gate::GateSet,
+    state::{Account, Ending, Pass, SENT_TWICE, Standing},
+};
+use crate::{Error, Pool};
+use http::{HeaderMap, HeaderValue, Request, header};
+use std::{
+    fmt,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Poll, ready},
+};
+use tokio::time::{Instant, Sleep};
+
+/// Owns a call's place in line, and then its slot. Dropping it gives up either.
+pub(crate) struct Claim {
+    pub(super) queue: Arc<QueueHandle>,
+    entry: Option<(CallKey, CallId)>,
+}
+
+impl Claim {
+    pub(super) fn new(queue: Arc<QueueHandle>) -> Self {
+        Self { queue, entry: None }
+    }
+
+    /// Enters the queue on the first poll, and puts a ticket in `request` once it is admitted.
+    /// Returns the attempt's span.
+    pub(super) fn poll_admitted<B>(
+        &mut self,
+        request: &mut Request<B>,
+        alarm: &mut Alarm,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<tracing::Span, Error>> {
+        let mut terms = self.entry.is_none().then(|| Terms::of(request.extensions()));
+        let (queue, entry) = (&self.queue, &mut self.entry);
+        let pass = ready!(poll_pass(&queue.pool, alarm, cx, |state| {
+            let enter = || state.enter(queue.key, terms.take().unwrap_or_default());
+            Some(entry.get_or_insert_with(enter).0)
+        }))?;
+        let span = tracing::debug_span!("dataverse.attempt", identity = &*pass.identity);
+        request.extensions_mut().insert(Ticket {
+            queue: queue.clone(),
+            entry: entry.unwrap_or_default(),
+            identity: pass.identity,
+            gates: pass.gates,
+            token: pass.token,
+            authorized: false,
+            identity_read: AtomicBool::new(false),
+        });
+        Poll::Ready(Ok(span))
+    }
+
+    pub(super) fn sent_at(&self) -> Option<Instant> {
+        let (key, _) = self.entry?;
+        self.queue.pool.0.with(|state| state.sent_at(key))
+    }
+
+    /// Also returns the claim that owns the slot from here on, if it is kept for the body.
+    pub(super) fn finish(&mut self, ending: Ending) -> Option<(Account, Option<Self>)> {
+        let entry = self.entry.take()?;
+        let draining = ending.keep == Some(Phase::Draining);
+        let account = self.queue.pool.0.with(|state| state.finish(entry.0, ending));
+        let kept = (draining && account.attempt.is_some())
+            .then(|| Self { queue: self.queue.clone(), entry: Some(entry) });
+        Some((account, kept))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some((key, _)) = self.entry {
+            self.queue.pool.0.with(|state| state.leave(key));
+        }
+    }
+}
+
+/// Shows that a request has been admitted, and as which identity.
+///
+/// Layers below the balancer find it in the request's extensions.
+///
+/// ```
+/// # use dataverse_tower_layers::{Body, Ticket};
+/// # fn key_of(_: &str) -> http::HeaderValue { http::HeaderValue::from_static("key") }
+/// let own_auth = tower::util::MapRequestLayer::new(|mut request: http::Request<Body>| {
+///     if let Some(ticket) = request.extensions().get::<Ticket>() {
+///         let key = key_of(ticket.identity());
+///         request.headers_mut().insert("authorization", key);
+///     }
+///     request
+/// });
+/// ```
+pub struct Ticket {
+    queue: Arc<QueueHandle>,
+    entry: (CallKey, CallId),
+    identity: Arc<str>,
+    gates: GateSet,
+    token: Option<HeaderValue>,
+    /// The token is in the request's headers, and must be replaced if the identity changes.
+    authorized: bool,
+    /// Some layer has acted on the identity, so it can no longer change.
+    identity_read: AtomicBool,
+}
+
+impl Ticket {
+    /// The name of the identity that the request must be sent as.
+    pub fn identity(&self) -> &str {
+        self.identity_read.store(true, Ordering::Relaxed);
+        &self.identity
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.queue.pool
+    }
+
+    /// Moves the identity's token into `headers`. Returns whether there is one.
+    pub(crate) fn authorize(&mut self, headers: &mut HeaderMap) -> bool {
+        if let Some(token) = self.token.take() {
+            headers.insert(header::AUTHORIZATION, token);
+            self.authorized = true;
+        }
+        self.authorized
+    }
+
+    pub(super) fn covers(&self, gate: &GateHandle) -> bool {
+        self.is_for_pool_of(gate) && self.gates.contains(&gate.key)
+    }
+
+    fn is_for_pool_of(&self, gate: &GateHandle) -> bool {
+        Arc::ptr_eq(&self.queue.pool.0, &gate.pool.0)
+    }
+
+    /// Has the ticket's queue heed `gate` from now on, and waits for a ticket that covers it.
+    pub(super) async fn extend(
+        &mut self,
+        gate: &GateHandle,
+        headers: &mut HeaderMap,
+    ) -> Result<(), Error> {
+        if !self.is_for_pool_of(gate) {
+            return Err(Error::misconfigured(
+                "the layers of this stack were built on different pools; give them the same one",
+            ));
+        }
+        let (key, id) = self.entry;
+        let mut keep_identity = Some(*self.identity_read.get_mut());
+        let mut alarm = Alarm::default();
+        let pass = std::future::poll_fn(|cx| {
+            poll_pass(&gate.pool, &mut alarm, cx, |state| {
+                state.is_current(key, id).then(|| {
+                    keep_identity.take().inspect(|&keep| state.enlist(key, gate.key, keep));
+                    key
+                })
+            })
+        });
+        Pass { identity: self.identity, gates: self.gates, token: self.token } = pass.await?;
+        if self.authorized {
+            self.authorize(headers);
+        }
+        Ok(())
+    }
+}
+
+impl Clone for Ticket {
+    fn clone(&self) -> Self {
+        // Whoever has the copy may read the identity there.
+        self.identity_read.store(true, Ordering::Relaxed);
+        Self {
+            queue: self.queue.clone(),
+            entry: self.entry,
+            identity: self.identity.clone(),
+            gates: self.gates.clone(),
+            token: self.token.clone(),
+            authorized: self.authorized,
+            identity_read: AtomicBool::new(true),
+        }
+    }
+}
+
+impl fmt::Debug for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ticket").field("identity", &self.identity).finish_non_exhaustive()
+    }
+}
+
+fn poll_pass(
+    pool: &Pool,
+    alarm: &mut Alarm,
+    cx: &mut Context<'_>,
+    mut find: impl FnMut(&mut State) -> Option<CallKey>,
+) -> Poll<Result<Pass, Error>> {
+    loop {
+        match pool.0.with(|state| find(state).map(|key| state.standing(key, cx.waker()))) {
+            None => return Poll::Ready(Err(Error::misconfigured(SENT_TWICE))),
+            Some(Standing::Admitted(pass)) => return Poll::Ready(Ok(pass)),
+            Some(Standing::Refused(error)) => return Poll::Ready(Err(error)),
+            Some(Standing::Waiting { deadline: None }) => return Poll::Pending,
+            Some(Standing::Waiting { deadline: Some(at) }) => ready!(alarm.poll(cx, || at)),
+        }
+    }
+}
+
+/// A timer that costs nothing until a future has to wait.
+#[derive(Default)]
+pub(super) struct Alarm(Option<Pin<Box<Sleep>>>);
+
+impl Alarm {
+    /// Sets the alarm unless it is set. Going off clears it.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>, at: impl FnOnce() -> Instant) -> Poll<()> {
+        let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at())));
+        ready!(sleep.as_mut().poll(cx));
+        self.0 = None;
+        Poll::Ready(())
+    }
+}

@@ -1,0 +1,221 @@
+//! Matches waiting requests with identities that can take them.
+
+use super::{
+    Attempt, Closed, State,
+    call::{CallKey, Phase, Slot, Stage},
+    gate::GateSet,
+    line::{LaneKey, Line, Place, Route},
+    queue::QueueKey,
+};
+use crate::{Error, ErrorKind, Priority, balance::Candidates, pool::IdentityId};
+use std::{
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    task::Waker,
+};
+
+impl State {
+    /// Admits an idle call, or refuses it, or puts it in line.
+    pub(super) fn seek_admission(&mut self, key: CallKey, is_new: bool) {
+        let route = match self.route(key) {
+            Ok(route) => route,
+            Err(error) => return self.refuse(key, error, None),
+        };
+        let call = &self.calls[key];
+        let (queue, priority) = (call.queue, call.terms.priority);
+        let nobody_ahead = self.turns.is_empty();
+        if nobody_ahead {
+            self.find_open(queue, priority, |_, id| route.allows(id));
+            if !self.open.is_empty() {
+                return self.admit_by_strategy(key, route);
+            }
+        }
+
+        let (call, queue) = (&mut self.calls[key], &mut self.queues[queue]);
+        let (id, fairness) = (call.id(), call.terms.fairness);
+        let place =
+            *call.place.get_or_insert_with(|| queue.line.next_place(priority, fairness, id));
+        if is_new && queue.line.len() == 0 {
+            queue.stall_logged = false;
+        }
+        self.join_line(key, LaneKey { priority, route }, place, None);
+        if !nobody_ahead {
+            self.dispatch();
+        }
+        self.review_newcomer(key, is_new);
+    }
+
+    /// Admits waiting requests until none can be. Queues take turns.
+    #[inline]
+    pub(super) fn dispatch(&mut self) {
+        let mut unserved = 0;
+        while unserved < self.turns.len() && !self.shut_down {
+            let queue = self.turns[0];
+            self.turns.rotate_left(1);
+            unserved = if self.serve_one(queue) { 0 } else { unserved + 1 };
+        }
+    }
+
+    fn serve_one(&mut self, queue: QueueKey) -> bool {
+        for priority in self.queues[queue].line.priorities() {
+            self.find_open(queue, priority, |line, id| line.wants(priority, id));
+            let line = &mut self.queues[queue].line;
+            let usable = |route: Route| self.open.iter().any(|&id| route.allows(id));
+            let Some((place, key, route)) = line.first(priority, usable) else { continue };
+
+            // Its lease may have moved to another identity while it waited.
+            let current =
+                self.calls[key].terms.lease.as_ref().map_or(Ok(route), |_| self.route(key));
+            match current {
+                Ok(current) if current == route => {
+                    self.queues[queue].line.serve(priority, place);
+                    self.admit_by_strategy(key, route);
+                }
+                Ok(route) => {
+                    let waker = self.leave_line(key);
+                    self.join_line(key, LaneKey { priority, route }, place, waker);
+                }
+                Err(error) => self.refuse(key, error, None),
+            }
+            return true;
+        }
+        false
+    }
+
+    fn route(&self, key: CallKey) -> Result<Route, Error> {
+        if self.shut_down {
+            return Err(super::patience::shut_down());
+        }
+        let terms = &self.calls[key].terms;
+        let leased = terms.lease.as_ref().and_then(|lease| lease.identity());
+        let avoid = terms.replay.as_ref().and_then(|replay| replay.avoid.as_ref());
+        let no_identity = |message| Error::not_sent(ErrorKind::NoIdentity, message);
+        match (terms.pinned.as_ref().or(leased.as_ref()), avoid) {
+            (Some(name), Some(avoid)) if name == avoid => {
+                Err(no_identity(format!("identity `{name}` was rejected")))
+            }
+            (Some(name), _) => {
+                self.identities.named(name).map(Route::Only).map_err(|e| no_identity(e.to_string()))
+            }
+            (None, Some(name)) => Ok(self.identities.named(name).map_or(Route::Any, Route::Except)),
+            (None, None) => Ok(Route::Any),
+        }
+    }
+
+    /// Fills `self.open`, and sets the alarm for the identities that time will open. One that is
+    /// not `wanted` is not polled, since that would sign it in.
+    fn find_open(
+        &mut self,
+        queue: QueueKey,
+        priority: Priority,
+        wanted: impl Fn(&Line, IdentityId) -> bool,
+    ) {
+        self.open.clear();
+        for identity in self.identities.ids() {
+            if !wanted(&self.queues[queue].line, identity) {
+                continue;
+            }
+            match self.poll_identity(queue, identity, priority) {
+                Ok(()) => self.open.push(identity),
+                Err(Closed { recheck: Some(at), .. }) => self.cx.wake_at(at),
+                Err(_) => {}
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn poll_identity(
+        &mut self,
+        queue: QueueKey,
+        id: IdentityId,
+        priority: Priority,
+    ) -> Result<(), Closed> {
+        let now = self.cx.now;
+        self.identities.poll_in_service(id, now)?;
+        let queue = &self.queues[queue];
+        let identity = &mut self.identities[id];
+        identity.limit = None;
+        let mut state = identity.poll_pause(queue.settings.pause_cap, now);
+        for &gate in &queue.gates {
+            if let Err(closed) = self.gates[gate].poll(identity, priority, &mut self.cx) {
+                state = Err(state.err().map_or(closed, |other| other.and(closed)));
+            }
+        }
+        state
+    }
+
+    /// Admits a call on one of the identities in `self.open`.
+    fn admit_by_strategy(&mut self, key: CallKey, route: Route) {
+        if route != Route::Any {
+            self.open.retain(|&id| route.allows(id));
+        }
+        let queue = &mut self.queues[self.calls[key].queue];
+        let chosen = match self.open[..] {
+            [only] => Ok(Some(only)),
+            _ => {
+                let candidates = Candidates::new(&self.open, &self.identities, self.cx.now);
+                // This may be running in another request's future, or in its destructor.
+                catch_unwind(AssertUnwindSafe(|| queue.strategy.pick(candidates).map(|c| c.id())))
+            }
+        };
+        match chosen.map(|chosen| chosen.or(self.open.first().copied())) {
+            Ok(Some(identity)) => self.admit(key, identity, false),
+            _ => self.refuse(key, Error::misconfigured("the balancing strategy panicked"), None),
+        }
+    }
+
+    /// Takes every gate of the call's queue for `identity`.
+    pub(super) fn admit(&mut self, key: CallKey, identity: IdentityId, forced: bool) {
+        self.wake(key);
+        let call = &mut self.calls[key];
+        let mut attempt = Attempt {
+            identity,
+            serial: self.cx.take_serial(),
+            admitted: self.cx.now,
+            call: call.id(),
+            forced,
+            token: None,
+        };
+        let identity = &mut self.identities[identity];
+        identity.begin(&attempt);
+        let gates = GateSet::from_slice(&self.queues[call.queue].gates);
+        for &gate in &gates {
+            self.gates[gate].take(identity, &mut attempt);
+        }
+        if let Some(lease) = &call.terms.lease {
+            lease.begin_attempt(&identity.name);
+        }
+        call.stage = Stage::Admitted(Slot { attempt, gates }, Phase::Offered);
+    }
+
+    /// Takes a call out of line, if it is in one, and has its future polled.
+    pub(super) fn wake(&mut self, key: CallKey) {
+        if let Some(waker) = self.leave_line(key) {
+            self.cx.effects.wakers.push(waker);
+        }
+    }
+
+    fn join_line(&mut self, key: CallKey, lane: LaneKey, place: Place, waker: Option<Waker>) {
+        let call = &mut self.calls[key];
+        let line = &mut self.queues[call.queue].line;
+        if line.len() == 0 {
+            self.turns.push_back(call.queue);
+        }
+        line.insert(lane, place, key);
+        call.stage = Stage::Waiting { lane, place, waker };
+    }
+
+    #[inline]
+    pub(super) fn leave_line(&mut self, key: CallKey) -> Option<Waker> {
+        let call = &mut self.calls[key];
+        let Stage::Waiting { lane, place, waker } = &mut call.stage else { return None };
+        let queue = &mut self.queues[call.queue];
+        queue.line.remove(*lane, *place, key);
+        if queue.line.len() == 0 {
+            self.turns.retain(|&other| other != call.queue);
+        }
+        let waker = mem::take(waker);
+        call.stage = Stage::Idle;
+        waker
+    }
+}

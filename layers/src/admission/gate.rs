@@ -1,0 +1,196 @@
+use super::{CallId, State};
+use crate::{
+    Pool, Priority,
+    classify::Verdict,
+    pool::{Effects, Identity, IdentityId, IdentitySnapshot},
+};
+use http::HeaderValue;
+use smallvec::SmallVec;
+use std::{any::Any, sync::Arc};
+use tokio::time::Instant;
+
+/// A per-identity condition for sending, as a synchronous state machine.
+///
+/// Every `take` is followed by one `settle`, and then or later by one `release`.
+pub(crate) trait Gate: Any + Send {
+    /// Whether a request of this priority could pass now. Claims nothing.
+    fn poll(
+        &mut self,
+        identity: &mut Identity,
+        priority: Priority,
+        cx: &mut Cx,
+    ) -> Result<(), Closed>;
+
+    /// An attempt passes.
+    fn take(&mut self, identity: &Identity, attempt: &mut Attempt);
+
+    /// The attempt has ended for its caller. There is no verdict if it was given back or abandoned.
+    fn settle(&mut self, _: &mut Identity, _: &Attempt, _: Option<Verdict>, _: &mut Cx) {}
+
+    /// The attempt is no longer running at the server.
+    fn release(&mut self, _: &Attempt) {}
+
+    /// News that did not come from an attempt through this gate.
+    fn report(&mut self, _: IdentityId, _: Report, _: &mut Cx) {}
+
+    /// An alarm went off. A gate that still needs one sets it again.
+    fn tick(&mut self, _: &mut Identity, _: &mut Cx) {}
+
+    fn describe(&self, _: &Identity, _: &mut IdentitySnapshot, _now: Instant) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Report {
+    /// The id now belongs to another identity.
+    Replaced,
+    /// One failure, such as a token fetch that did not work.
+    Failure,
+    Unhealthy,
+    Recovered,
+}
+
+/// Orders attempts by when they were admitted, which a clock cannot do within one tick.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Serial(pub(crate) u64);
+
+/// One admission of one request.
+pub(crate) struct Attempt {
+    pub(crate) identity: IdentityId,
+    pub(crate) serial: Serial,
+    pub(crate) admitted: Instant,
+    /// The same for all attempts of one call.
+    pub(crate) call: CallId,
+    /// Admitted by failing open, past gates that were closed.
+    pub(crate) forced: bool,
+    pub(crate) token: Option<HeaderValue>,
+}
+
+/// Why an identity cannot take a request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Closed {
+    pub(crate) reason: Reason,
+    /// It is certain to stay closed until then.
+    pub(crate) not_before: Option<Instant>,
+    /// When to look again, if nothing happens first.
+    pub(crate) recheck: Option<Instant>,
+    /// Failing open cannot get past it.
+    pub(crate) binding: bool,
+}
+
+/// From the most hopeful to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reason {
+    SigningIn,
+    Full,
+    Paused,
+    Broken,
+    Quarantined,
+}
+
+impl Closed {
+    /// Closed until some event, such as a reply.
+    pub(crate) fn because(reason: Reason) -> Self {
+        Self { reason, not_before: None, recheck: None, binding: reason == Reason::Quarantined }
+    }
+
+    pub(crate) fn until(reason: Reason, opens: Instant) -> Self {
+        Self { not_before: Some(opens), recheck: Some(opens), ..Self::because(reason) }
+    }
+
+    pub(crate) fn or_sooner(self) -> Self {
+        Self { not_before: None, ..self }
+    }
+
+    pub(crate) fn binding(self) -> Self {
+        Self { binding: true, ..self }
+    }
+
+    /// For two conditions of one identity, which must both open.
+    pub(super) fn and(self, other: Self) -> Self {
+        Self {
+            reason: self.reason.max(other.reason),
+            not_before: self.not_before.max(other.not_before),
+            recheck: self.recheck.max(other.recheck),
+            binding: self.binding || other.binding,
+        }
+    }
+}
+
+/// The present, and the means to ask for anything that needs a runtime.
+pub(crate) struct Cx {
+    pub(crate) now: Instant,
+    pub(crate) effects: Effects,
+    next_serial: Serial,
+    alarm: Option<Instant>,
+}
+
+impl Cx {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { now, effects: Effects::default(), next_serial: Serial(1), alarm: None }
+    }
+
+    /// Every attempt admitted so far is before this one.
+    pub(crate) fn next_serial(&self) -> Serial {
+        self.next_serial
+    }
+
+    pub(super) fn take_serial(&mut self) -> Serial {
+        let serial = self.next_serial;
+        self.next_serial.0 += 1;
+        serial
+    }
+
+    pub(crate) fn wake_at(&mut self, at: Instant) {
+        if self.alarm.is_none_or(|alarm| at < alarm) {
+            self.alarm = Some(at);
+            self.effects.alarm_moved = true;
+        }
+    }
+
+    pub(crate) fn alarm(&self) -> Option<Instant> {
+        self.alarm
+    }
+
+    pub(super) fn take_due_alarm(&mut self) -> bool {
+        self.alarm.take_if(|alarm| *alarm <= self.now).is_some()
+    }
+}
+
+pub(super) type GateKey = usize;
+pub(super) type GateSet = SmallVec<[GateKey; 4]>;
+
+/// Owns a gate that lives under its pool's lock. No queue heeds the gate until a request has
+/// passed through its layer.
+pub(crate) struct GateHandle {
+    pub(crate) pool: Pool,
+    pub(super) key: GateKey,
+}
+
+impl GateHandle {
+    pub(crate) fn new(pool: &Pool, gate: impl Gate) -> Arc<Self> {
+        let key = pool.0.with(|state| state.gates.insert(Box::new(gate)));
+        Arc::new(Self { pool: pool.clone(), key })
+    }
+
+    /// Changes the gate's settings, and admits whatever that lets through.
+    pub(crate) fn update<G: Gate>(&self, change: impl FnOnce(&mut G)) {
+        self.pool.0.with(|state: &mut State| {
+            let gate: &mut dyn Any = &mut *state.gates[self.key];
+            gate.downcast_mut().map(change);
+            state.reconsider();
+        });
+    }
+}
+
+impl Drop for GateHandle {
+    fn drop(&mut self) {
+        // Dropped outside the lock, since a user's strategy may own a layer of this pool.
+        let _gate = self.pool.0.with(|state| state.remove_gate(self.key));
+    }
+}
+
+impl std::fmt::Debug for GateHandle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.pool.fmt(f)
+    }
+}

@@ -1,0 +1,162 @@
+//! The order in which waiting requests are served.
+
+use super::call::{CallId, CallKey};
+use crate::{FairnessKey, Priority, pool::IdentityId};
+use std::collections::{BTreeSet, HashMap};
+
+/// How often a priority may be passed over before it is served first.
+const MOST_PASSES: u8 = 16;
+
+/// The identities that may serve a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Route {
+    Any,
+    Only(IdentityId),
+    Except(IdentityId),
+}
+
+impl Route {
+    pub(super) fn allows(self, identity: IdentityId) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Only(only) => identity == only,
+            Self::Except(except) => identity != except,
+        }
+    }
+}
+
+/// Requests in one lane can be served by the same identities, so only its head needs a look, and
+/// none waits behind a request that cannot go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct LaneKey {
+    pub(super) priority: Priority,
+    pub(super) route: Route,
+}
+
+/// Each fairness key has one request in a round; within a round, arrival decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    round: u64,
+    call: CallId,
+}
+
+impl Place {
+    /// Ahead of every request that has not been admitted before.
+    pub(super) fn front(call: CallId) -> Self {
+        Self { round: 0, call }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Line {
+    lanes: Vec<(LaneKey, BTreeSet<(Place, CallKey)>)>,
+    classes: [Class; Priority::ALL.len()],
+}
+
+#[derive(Default)]
+struct Class {
+    waiting: usize,
+    passed_over: u8,
+    round: u64,
+    /// The round of the latest request without a fairness key, and of each key's.
+    unkeyed: u64,
+    keyed: HashMap<FairnessKey, u64>,
+}
+
+impl Line {
+    pub(super) fn len(&self) -> usize {
+        self.classes.iter().map(|class| class.waiting).sum()
+    }
+
+    pub(super) fn count(&self, priority: Priority) -> usize {
+        self.classes[priority as usize].waiting
+    }
+
+    /// The place behind the other requests of this priority and key.
+    pub(super) fn next_place(
+        &mut self,
+        priority: Priority,
+        key: Option<FairnessKey>,
+        call: CallId,
+    ) -> Place {
+        let class = &mut self.classes[priority as usize];
+        if class.keyed.len() > 2 * class.waiting + 16 {
+            class.keyed.retain(|_, round| *round > class.round);
+        }
+        let latest = match key {
+            Some(key) => class.keyed.entry(key).or_default(),
+            None => &mut class.unkeyed,
+        };
+        *latest = class.round.max(*latest) + 1;
+        Place { round: *latest, call }
+    }
+
+    pub(super) fn insert(&mut self, key: LaneKey, place: Place, call: CallKey) {
+        let index = self.lane_index(key).unwrap_or_else(|| {
+            self.lanes.push((key, BTreeSet::new()));
+            self.lanes.len() - 1
+        });
+        self.lanes[index].1.insert((place, call));
+        self.classes[key.priority as usize].waiting += 1;
+    }
+
+    pub(super) fn remove(&mut self, key: LaneKey, place: Place, call: CallKey) {
+        let Some(index) = self.lane_index(key) else { return };
+        let lane = &mut self.lanes[index].1;
+        lane.remove(&(place, call));
+        if lane.is_empty() {
+            self.lanes.swap_remove(index);
+        }
+        let class = &mut self.classes[key.priority as usize];
+        class.waiting -= 1;
+        if class.waiting == 0 {
+            *class = Class { round: class.round, ..Class::default() };
+        }
+    }
+
+    /// Notes that the request at `place` is being served. Call it before removing the request.
+    pub(super) fn serve(&mut self, priority: Priority, place: Place) {
+        let (served, lower) = self.classes[priority as usize..].split_at_mut(1);
+        served[0].passed_over = 0;
+        served[0].round = served[0].round.max(place.round);
+        for class in lower.iter_mut().filter(|class| class.waiting > 0) {
+            class.passed_over = class.passed_over.saturating_add(1);
+        }
+    }
+
+    /// The priorities that have requests waiting, in the order to serve them.
+    pub(super) fn priorities(&self) -> impl Iterator<Item = Priority> + use<> {
+        let class = |priority: Priority| &self.classes[priority as usize];
+        let mut order = Priority::ALL;
+        order.sort_by_key(|&priority| class(priority).passed_over < MOST_PASSES);
+        order
+            .map(|priority| (class(priority).waiting > 0).then_some(priority))
+            .into_iter()
+            .flatten()
+    }
+
+    /// Whether some request of this priority could be served by `identity`.
+    pub(super) fn wants(&self, priority: Priority, identity: IdentityId) -> bool {
+        self.lanes.iter().any(|(key, _)| key.priority == priority && key.route.allows(identity))
+    }
+
+    /// The first request of this priority whose route is `usable`.
+    pub(super) fn first(
+        &self,
+        priority: Priority,
+        usable: impl Fn(Route) -> bool,
+    ) -> Option<(Place, CallKey, Route)> {
+        (self.lanes.iter())
+            .filter(|(key, _)| key.priority == priority && usable(key.route))
+            .filter_map(|(key, lane)| lane.first().map(|&(place, call)| (place, call, key.route)))
+            .min_by_key(|&(place, ..)| place)
+    }
+
+    pub(super) fn lanes(&self) -> impl Iterator<Item = (LaneKey, impl Iterator<Item = CallKey>)> {
+        self.lanes.iter().map(|(key, lane)| (*key, lane.iter().map(|&(_, call)| call)))
+    }
+
+    fn lane_index(&self, key: LaneKey) -> Option<usize> {
+        self.lanes.iter().position(|(lane, _)| *lane == key)
+    }
+}

@@ -1,0 +1,430 @@
+//! A pool's state, and the life of a call in it.
+
+use super::{
+    CallId, Cx, Gate, Reason, Report,
+    call::{Call, CallKey, Phase, Slot, Stage, Terms},
+    gate::{GateKey, GateSet},
+    latency::Latencies,
+    line::Place,
+    queue::{Queue, QueueKey},
+};
+use crate::{
+    ConfigError, Error, WaitLimit,
+    auth::Tokens,
+    classify::{Signals, Verdict},
+    pool::{Identities, Identity, IdentityId, IdentitySnapshot, PoolSnapshot},
+};
+use http::HeaderValue;
+use slab::Slab;
+use std::{
+    collections::{BTreeSet, VecDeque},
+    mem,
+    sync::Arc,
+    task::Waker,
+    time::Duration,
+};
+use tokio::time::Instant;
+
+pub(crate) struct State {
+    pub(crate) name: Arc<str>,
+    pub(crate) identities: Identities,
+    pub(crate) cx: Cx,
+    pub(super) gates: Slab<Box<dyn Gate>>,
+    pub(super) queues: Slab<Queue>,
+    pub(super) calls: Slab<Call>,
+    /// The queues that have requests waiting, next to be served first.
+    pub(super) turns: VecDeque<QueueKey>,
+    /// Scratch space for the identities that are open.
+    pub(super) open: Vec<IdentityId>,
+    pub(super) next_review: Option<Instant>,
+    pub(super) recent_snapshot: Option<(Instant, Arc<PoolSnapshot>)>,
+    pub(super) shut_down: bool,
+    abandoned: BTreeSet<(Instant, CallKey)>,
+    latencies: Latencies,
+    last_entry: CallId,
+}
+
+/// Where a call stands, as its future sees it.
+pub(super) enum Standing {
+    Admitted(Pass),
+    Refused(Error),
+    Waiting { deadline: Option<Instant> },
+}
+
+pub(super) struct Pass {
+    pub(super) identity: Arc<str>,
+    pub(super) gates: GateSet,
+    pub(super) token: Option<HeaderValue>,
+}
+
+/// How an attempt ended.
+pub(super) struct Ending {
+    pub(super) verdict: Option<Verdict>,
+    pub(super) signals: Signals,
+    pub(super) failure: Option<Arc<str>>,
+    /// The slot is freed unless it is to be kept in this phase.
+    pub(super) keep: Option<Phase>,
+}
+
+/// What the pool knew of a call when it ended.
+pub(super) struct Account {
+    pub(super) call: CallId,
+    pub(super) wait_limit: WaitLimit,
+    pub(super) waited: Duration,
+    /// The identity and the time it took, if the call held a slot.
+    pub(super) attempt: Option<(Arc<str>, Duration)>,
+    pub(super) outage: bool,
+    pub(super) unproven: bool,
+}
+
+impl State {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self {
+            name: "default".into(),
+            identities: Identities::default(),
+            cx: Cx::new(now),
+            gates: Slab::new(),
+            queues: Slab::new(),
+            calls: Slab::new(),
+            turns: VecDeque::new(),
+            open: Vec::new(),
+            next_review: None,
+            recent_snapshot: None,
+            shut_down: false,
+            abandoned: BTreeSet::new(),
+            latencies: Latencies::default(),
+            last_entry: CallId::default(),
+        }
+    }
+
+    /// Moves the clock, and does whatever has come due.
+    #[inline]
+    pub(crate) fn advance(&mut self, now: Instant) {
+        // Read before the lock was taken, so another thread may have been here with a later one.
+        self.cx.now = self.cx.now.max(now);
+        if self.cx.take_due_alarm() {
+            self.tick();
+        }
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        while let Some(&(until, key)) = self.abandoned.first() {
+            if until > self.cx.now {
+                self.cx.wake_at(until);
+                break;
+            }
+            self.abandoned.pop_first();
+            self.remove_call(key);
+        }
+        if !self.shut_down {
+            for (_, gate) in &mut self.gates {
+                self.identities.iter_mut().for_each(|identity| gate.tick(identity, &mut self.cx));
+            }
+        }
+        self.dispatch();
+        match self.next_review {
+            Some(at) if at <= self.cx.now => self.review(),
+            Some(at) => self.cx.wake_at(at),
+            None => {}
+        }
+    }
+
+    /// Admits or fails waiting requests after a change to an identity or a gate.
+    pub(crate) fn reconsider(&mut self) {
+        self.dispatch();
+        self.review();
+    }
+
+    pub(crate) fn add_identity(
+        &mut self,
+        name: &str,
+        tokens: Option<Tokens>,
+    ) -> Result<(), ConfigError> {
+        let (id, is_new) = self.identities.add(name, tokens, self.cx.now)?;
+        self.report(id, if is_new { Report::Replaced } else { Report::Recovered });
+        Ok(())
+    }
+
+    pub(crate) fn report(&mut self, id: IdentityId, report: Report) {
+        if report == Report::Recovered {
+            self.identities[id].end_quarantine();
+            self.identities[id].last_failure = None;
+        }
+        for (_, gate) in &mut self.gates {
+            gate.report(id, report, &mut self.cx);
+        }
+        self.cx.effects.changed = true;
+        self.reconsider();
+    }
+
+    pub(crate) fn shut_down(&mut self) {
+        self.shut_down = true;
+        self.cx.effects.changed = true;
+        self.review();
+    }
+
+    pub(crate) fn is_shut_down(&self) -> bool {
+        self.shut_down
+    }
+
+    pub(crate) fn is_drained(&self) -> bool {
+        let in_flight =
+            |call: &Call| matches!(call.stage, Stage::Admitted(_, Phase::Sent | Phase::Draining));
+        !self.calls.iter().any(|(_, call)| in_flight(call))
+    }
+
+    pub(crate) fn wakers(&self) -> impl Iterator<Item = &Waker> {
+        self.calls.iter().filter_map(|(_, call)| match &call.stage {
+            Stage::Waiting { waker, .. } => waker.as_ref(),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn snapshot(&self) -> PoolSnapshot {
+        let now = self.cx.now;
+        let in_use = |key| self.queues.iter().any(|(_, queue)| queue.gates.contains(&key));
+        let gates: Vec<_> = self.gates.iter().filter(|&(key, _)| in_use(key)).collect();
+        let describe = |identity: &Identity| {
+            let mut snapshot = IdentitySnapshot {
+                name: identity.name.clone(),
+                in_flight: identity.in_flight,
+                limit: None,
+                signals: identity.signals,
+                paused_for: identity.pause_end().filter(|&end| end > now).map(|end| end - now),
+                breaker: None,
+                quarantined: identity.quarantine_cause(now).is_some(),
+                trouble: identity.trouble(now).cloned(),
+            };
+            gates.iter().for_each(|(_, gate)| gate.describe(identity, &mut snapshot, now));
+            snapshot
+        };
+        let waiters =
+            self.calls.iter().filter(|(_, call)| matches!(call.stage, Stage::Waiting { .. }));
+        PoolSnapshot {
+            name: self.name.clone(),
+            identities: self.identities.iter().map(describe).collect(),
+            waiting: self.waiting(),
+            oldest_wait: waiters.map(|(_, call)| now - call.entered).max(),
+        }
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.turns.iter().map(|&queue| self.queues[queue].line.len()).sum()
+    }
+
+    pub(super) fn remove_gate(&mut self, key: GateKey) -> Box<dyn Gate> {
+        for (_, queue) in &mut self.queues {
+            queue.gates.retain(|gate| *gate != key);
+        }
+        for (_, call) in &mut self.calls {
+            if let Stage::Admitted(slot, _) = &mut call.stage {
+                slot.gates.retain(|gate| *gate != key);
+            }
+        }
+        let gate = self.gates.remove(key);
+        self.dispatch();
+        gate
+    }
+
+    pub(super) fn enter(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
+        self.last_entry.0 += 1;
+        let wait_limit = (terms.wait_limit.or(self.queues[queue].settings.wait_limit))
+            .unwrap_or_else(|| WaitLimit::default_for(terms.priority));
+        let place = terms.replay.as_ref().filter(|r| r.keeps_place).map(|r| Place::front(r.call));
+        let is_new = terms.replay.is_none();
+        let key = self.calls.insert(Call {
+            entry: self.last_entry,
+            queue,
+            entered: self.cx.now,
+            wait_limit,
+            terms,
+            place,
+            stage: Stage::Idle,
+        });
+        self.seek_admission(key, is_new);
+        (key, self.last_entry)
+    }
+
+    /// Tells a call's future where it stands. A slot that it learns of counts as used from now on.
+    pub(super) fn standing(&mut self, key: CallKey, waker: &Waker) -> Standing {
+        loop {
+            let call = &mut self.calls[key];
+            let deadline = call.deadline();
+            match &mut call.stage {
+                Stage::Waiting { .. } if deadline.is_some_and(|at| at <= self.cx.now) => {
+                    self.expire(key);
+                }
+                Stage::Waiting { waker: stored, .. } => {
+                    match stored {
+                        Some(stored) => stored.clone_from(waker),
+                        None => *stored = Some(waker.clone()),
+                    }
+                    return Standing::Waiting { deadline };
+                }
+                Stage::Admitted(Slot { attempt, gates }, phase @ Phase::Offered) => {
+                    let identity = &self.identities[attempt.identity];
+                    if self.shut_down || identity.has_closed_since(attempt, self.cx.now) {
+                        self.requeue(key);
+                        continue;
+                    }
+                    *phase = Phase::Sent;
+                    attempt.admitted = self.cx.now;
+                    return Standing::Admitted(Pass {
+                        identity: identity.name.clone(),
+                        gates: GateSet::from_slice(gates),
+                        token: attempt.token.take(),
+                    });
+                }
+                stage => {
+                    return Standing::Refused(match mem::replace(stage, Stage::Idle) {
+                        Stage::Refused(error) => error,
+                        other => {
+                            *stage = other;
+                            Error::misconfigured(SENT_TWICE)
+                        }
+                    });
+                }
+            }
+        }
+    }
+
+    /// Adds a gate to a call's queue, and has the call admitted anew with it.
+    pub(super) fn enlist(&mut self, key: CallKey, gate: GateKey, keep_identity: bool) {
+        let call = &mut self.calls[key];
+        let gates = &mut self.queues[call.queue].gates;
+        if !gates.contains(&gate) {
+            gates.push(gate);
+        }
+        if let Stage::Admitted(slot, Phase::Sent) = &call.stage {
+            if keep_identity {
+                call.terms.pinned = Some(self.identities[slot.attempt.identity].name.clone());
+            }
+            self.requeue(key);
+        }
+    }
+
+    /// Whether `key` still refers to the call that entered as `entry`.
+    pub(super) fn is_current(&self, key: CallKey, entry: CallId) -> bool {
+        self.calls.get(key).is_some_and(|call| call.entry == entry)
+    }
+
+    /// When the call was sent, unless a gate has queued it again.
+    pub(super) fn sent_at(&self, key: CallKey) -> Option<Instant> {
+        match &self.calls[key].stage {
+            Stage::Admitted(slot, Phase::Sent) => Some(slot.attempt.admitted),
+            _ => None,
+        }
+    }
+
+    /// Publishes what a call showed and frees its slot, in one step.
+    pub(super) fn finish(&mut self, key: CallKey, ending: Ending) -> Account {
+        let now = self.cx.now;
+        let call = &self.calls[key];
+        let (queue, priority) = (call.queue, call.terms.priority);
+        let mut account = Account {
+            call: call.id(),
+            wait_limit: call.wait_limit,
+            waited: now - call.entered,
+            attempt: None,
+            outage: false,
+            unproven: false,
+        };
+        let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &call.stage else {
+            self.remove_call(key);
+            self.dispatch();
+            return account;
+        };
+        let (id, latency) = (attempt.identity, now - attempt.admitted);
+        let identity = &mut self.identities[id];
+        account.waited = attempt.admitted - call.entered;
+        account.attempt = Some((identity.name.clone(), latency));
+        identity.observe(ending.signals);
+        if ending.failure.is_some() {
+            identity.last_failure = ending.failure;
+        }
+
+        let may_have_run = ending.verdict.map_or(ending.keep.is_some(), Verdict::may_have_run);
+        self.settle(key, ending.verdict, may_have_run);
+        match (&mut self.calls[key].stage, ending.keep) {
+            (Stage::Admitted(_, phase), Some(keep)) => *phase = keep,
+            _ => self.remove_call(key),
+        }
+        if ending.keep == Some(Phase::Abandoned) {
+            let until = now + self.latencies.abandoned_hold();
+            self.abandoned.insert((until, key));
+            self.cx.wake_at(until);
+        }
+        self.cx.effects.changed |= self.shut_down;
+
+        self.dispatch();
+        match ending.verdict {
+            Some(Verdict::Answered) => self.latencies.record(latency),
+            Some(_) => {
+                self.review();
+                let closed = self.poll_identity(queue, id, priority).err();
+                account.outage = closed.is_some_and(|closed| closed.reason >= Reason::Broken);
+                account.unproven = self.identities.iter().all(|i| i.last_answer.is_none());
+            }
+            None => {}
+        }
+        account
+    }
+
+    /// The call's owner has gone.
+    pub(super) fn leave(&mut self, key: CallKey) {
+        let ending = Ending {
+            verdict: None,
+            signals: Signals::default(),
+            failure: None,
+            keep: Some(Phase::Abandoned),
+        };
+        self.cx.effects.changed |= self.shut_down;
+        self.finish(key, ending);
+    }
+
+    /// Takes back a slot that was not used, and puts the call back in its place.
+    fn requeue(&mut self, key: CallKey) {
+        self.settle(key, None, false);
+        self.release(key);
+        self.cx.effects.changed |= self.shut_down;
+        let call = &mut self.calls[key];
+        call.place = call.place.or(Some(Place::front(call.id())));
+        self.seek_admission(key, false);
+    }
+
+    fn settle(&mut self, key: CallKey, verdict: Option<Verdict>, may_have_run: bool) {
+        let call = &self.calls[key];
+        let Stage::Admitted(Slot { attempt, gates }, _) = &call.stage else { return };
+        let identity = &mut self.identities[attempt.identity];
+        identity.settle(attempt, verdict, &self.cx);
+        for &gate in gates {
+            self.gates[gate].settle(identity, attempt, verdict, &mut self.cx);
+        }
+        if let Some(lease) = &call.terms.lease {
+            lease.end_attempt(may_have_run);
+        }
+    }
+
+    fn release(&mut self, key: CallKey) {
+        let stage = &mut self.calls[key].stage;
+        if let Stage::Admitted(Slot { attempt, gates }, _) = stage {
+            self.identities[attempt.identity].in_flight -= 1;
+            gates.iter().for_each(|&gate| self.gates[gate].release(attempt));
+            *stage = Stage::Idle;
+        }
+    }
+
+    fn remove_call(&mut self, key: CallKey) {
+        match self.calls[key].stage {
+            Stage::Waiting { .. } => drop(self.leave_line(key)),
+            Stage::Admitted(_, Phase::Offered) => self.settle(key, None, false),
+            _ => {}
+        }
+        self.release(key);
+        self.calls.remove(key);
+    }
+}
+
+pub(super) const SENT_TWICE: &str = "a layer between the balancer and a gate sent one admission \
+    twice, or after its caller had left; move that layer outside IdentityBalancerLayer";

@@ -1,0 +1,85 @@
+//! The task that fetches a token, and checks a doubted identity with it.
+
+use super::{Token, TokenError, TokenSource, tokens};
+use crate::{
+    Environment,
+    classify::{Classify, Classifying, DataverseClassifier, Verdict},
+    pool::{IdentityId, Shared},
+};
+use http::header;
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
+use tokio::time::timeout;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) struct Signer {
+    pub(super) source: Box<dyn TokenSource>,
+    pub(super) environment: Environment,
+    pub(super) pool: Weak<Shared>,
+}
+
+pub(super) enum Renewed {
+    Fetched(Token),
+    /// `WhoAmI` did not reject the token.
+    Checked(Token, Option<Verdict>),
+    Rejected(TokenError),
+    Failed(TokenError),
+}
+
+/// Reports to the pool when dropped, so that not even a panic leaves the identity waiting.
+pub(super) struct Renewal {
+    signer: Arc<Signer>,
+    identity: IdentityId,
+    check: bool,
+    result: Option<Renewed>,
+}
+
+impl Renewal {
+    pub(super) fn new(signer: Arc<Signer>, identity: IdentityId, check: bool) -> Self {
+        Self { signer, identity, check, result: None }
+    }
+
+    pub(super) async fn run(mut self) {
+        let Signer { source, environment, .. } = &*self.signer;
+        self.result = Some(match timeout(PATIENCE, source.fetch(environment)).await {
+            Ok(Ok(token)) if self.check => check(token, environment).await,
+            Ok(Ok(token)) => Renewed::Fetched(token),
+            Ok(Err(error)) => Renewed::Failed(error),
+            Err(_) => Renewed::Failed(TokenError::transient("no token came within 30 s")),
+        });
+    }
+}
+
+impl Drop for Renewal {
+    fn drop(&mut self) {
+        let Some(pool) = self.signer.pool.upgrade() else { return };
+        let result = self.result.take().unwrap_or_else(|| {
+            Renewed::Failed(TokenError::transient("the token fetch panicked or lost its runtime"))
+        });
+        pool.with(|state| tokens::renewed(state, self.identity, &self.signer, result));
+    }
+}
+
+async fn check(token: Token, environment: &Environment) -> Renewed {
+    let mut request = environment.who_am_i();
+    request.headers_mut().insert(header::AUTHORIZATION, token.header.clone());
+    let uri = request.uri().clone();
+    let Ok(result) = timeout(PATIENCE, environment.transport().send(request)).await else {
+        return Renewed::Checked(token, None);
+    };
+    let classifier: Arc<dyn Classify> = Arc::new(DataverseClassifier);
+    match Classifying::start(result, &uri, &classifier).finish().await.verdict {
+        Some(Verdict::Unauthorized) => Renewed::Rejected(TokenError::permanent(
+            "Dataverse refuses its fresh tokens (401); check that the credential is for this \
+             environment's tenant and URL",
+        )),
+        Some(Verdict::Disowned) => Renewed::Rejected(TokenError::permanent(
+            "the application is not an enabled user of this environment (403); add it as an \
+             application user with a security role in the Power Platform admin center",
+        )),
+        verdict => Renewed::Checked(token, verdict),
+    }
+}

@@ -1,0 +1,119 @@
+use super::{IdentityBalancer, Strategy};
+use crate::{
+    Pool, WaitLimit,
+    admission::{QueueHandle, Settings},
+    classify::Classify,
+};
+use std::{fmt, sync::Arc, time::Duration};
+use tower::Layer;
+
+/// Applies [`IdentityBalancer`]. See the [module docs](super).
+///
+/// Clones of the layer, and all services made from them, share one queue and its gates.
+#[derive(Clone, Debug)]
+pub struct IdentityBalancerLayer {
+    queue: Arc<QueueHandle>,
+}
+
+impl IdentityBalancerLayer {
+    /// A balancer with the default settings.
+    pub fn new(pool: &Pool, strategy: impl Strategy) -> Self {
+        Self::builder(strategy).build(pool)
+    }
+
+    /// A balancer with other settings.
+    pub fn builder(strategy: impl Strategy) -> IdentityBalancerBuilder {
+        IdentityBalancerBuilder { strategy: Box::new(strategy), settings: Settings::default() }
+    }
+}
+
+impl<S> Layer<S> for IdentityBalancerLayer {
+    type Service = IdentityBalancer<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        IdentityBalancer { inner, queue: self.queue.clone() }
+    }
+}
+
+/// What to do with a request when every identity is paused or full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WhenUnavailable {
+    /// Wait, for as long as its [`WaitLimit`] allows.
+    #[default]
+    Wait,
+    /// Fail as not sent. It still waits for a token that is on its way.
+    FailFast,
+    /// Send it anyway, as the identity that is nearest to being available. Replays still wait, and
+    /// an identity that is quarantined or has no token is never used.
+    ///
+    /// Sending during a pause can lengthen it.
+    FailOpen,
+}
+
+/// The settings of an [`IdentityBalancerLayer`].
+#[must_use]
+pub struct IdentityBalancerBuilder {
+    strategy: Box<dyn Strategy>,
+    settings: Settings,
+}
+
+impl IdentityBalancerBuilder {
+    /// Replaces the strategy.
+    pub fn strategy(mut self, strategy: impl Strategy) -> Self {
+        self.strategy = Box::new(strategy);
+        self
+    }
+
+    /// What to do when no identity is available. The default is to wait.
+    pub fn when_unavailable(mut self, policy: WhenUnavailable) -> Self {
+        self.settings.when_unavailable = policy;
+        self
+    }
+
+    /// The limit for requests that carry none. The default depends on their priority.
+    pub fn wait_limit(mut self, limit: WaitLimit) -> Self {
+        self.settings.wait_limit = Some(limit);
+        self
+    }
+
+    /// How many requests may wait before new ones are refused. The default is 10,000.
+    ///
+    /// An interactive request is refused only when this many interactive ones are waiting.
+    pub fn max_waiting(mut self, requests: usize) -> Self {
+        self.settings.most_waiting = requests;
+        self
+    }
+
+    /// Sends one probe this long into a pause, and ends the pause if it is answered.
+    ///
+    /// By default `Retry-After` is honoured in full, since sending early can lengthen it.
+    pub fn pause_cap(mut self, cap: Duration) -> Self {
+        self.settings.pause_cap = Some(cap);
+        self
+    }
+
+    /// How long one attempt may take, up to the response head. The default is 4 minutes, as in
+    /// Microsoft's own client.
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        // At zero the timer would spin while a gate keeps the request waiting.
+        self.settings.attempt_timeout = timeout.max(Duration::from_millis(1));
+        self
+    }
+
+    /// Reads replies with `classifier` and not as Dataverse's.
+    pub fn classifier(mut self, classifier: impl Classify) -> Self {
+        self.settings.classifier = Arc::new(classifier);
+        self
+    }
+
+    /// The layer, for the identities of `pool`.
+    pub fn build(self, pool: &Pool) -> IdentityBalancerLayer {
+        IdentityBalancerLayer { queue: QueueHandle::new(pool, self.strategy, self.settings, None) }
+    }
+}
+
+impl fmt::Debug for IdentityBalancerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("IdentityBalancerBuilder").finish_non_exhaustive()
+    }
+}

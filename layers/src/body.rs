@@ -1,0 +1,221 @@
+use crate::{Error, admission::Claim};
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
+use parking_lot::Mutex;
+use std::{
+    any::Any,
+    fmt, mem,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+use tower::BoxError;
+
+/// The body type of layers that replay requests or peek at responses: a buffered prefix, then
+/// the rest.
+///
+/// ```
+/// # use dataverse_tower_layers::Body;
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower::BoxError> {
+/// let body = Body::from(r#"{"name":"Contoso"}"#);
+/// assert_eq!(body.bytes().await?.len(), 18);
+/// # Ok(()) }
+/// ```
+#[derive(Default)]
+pub struct Body {
+    prefix: Bytes,
+    rest: Option<Box<Rest>>,
+}
+
+/// What follows the prefix, in the order it is yielded.
+#[derive(Default)]
+struct Rest {
+    /// A trailers frame or an error that was met while buffering.
+    met: Option<Result<HeaderMap, Error>>,
+    /// The mutex makes `Body` `Sync`, as reqwest requires. Polling does not lock it.
+    stream: Option<Mutex<UnsyncBoxBody<Bytes, BoxError>>>,
+    slot: Option<Claim>,
+}
+
+impl Body {
+    /// Wraps any body of [`Bytes`].
+    pub fn new<B>(body: B) -> Self
+    where
+        B: http_body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<BoxError>,
+    {
+        if body.is_end_stream() {
+            return Self::empty();
+        }
+        let mut body = Some(body);
+        if let Some(ours) = (&mut body as &mut dyn Any).downcast_mut::<Option<Self>>() {
+            return ours.take().unwrap_or_default();
+        }
+        let mut wrapped = Self::empty();
+        wrapped.rest_mut().stream =
+            body.map(|body| Mutex::new(body.map_err(Into::into).boxed_unsync()));
+        wrapped
+    }
+
+    /// A body of no bytes.
+    pub fn empty() -> Self {
+        Self::default()
+    }
+
+    /// Reads the whole body into memory.
+    pub async fn bytes(self) -> Result<Bytes, Error> {
+        Ok(self.collect().await?.to_bytes())
+    }
+
+    /// The bytes, if all of them are in memory and there are no trailers.
+    pub fn as_bytes(&self) -> Option<&Bytes> {
+        self.rest.is_none().then_some(&self.prefix)
+    }
+
+    /// Takes the next piece of data. Trailers and errors are left for the real reader.
+    pub(crate) fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+        use http_body::Body as _;
+        let end = match ready!(Pin::new(&mut *self).poll_frame(cx)) {
+            None => return Poll::Ready(None),
+            Some(Err(error)) => Err(error),
+            Some(Ok(frame)) => match frame.into_data() {
+                Ok(data) => return Poll::Ready(Some(data)),
+                Err(frame) => Ok(frame.into_trailers().unwrap_or_default()),
+            },
+        };
+        self.end_with(end);
+        Poll::Ready(None)
+    }
+
+    pub(crate) async fn next_data(&mut self) -> Option<Bytes> {
+        std::future::poll_fn(|cx| self.poll_data(cx)).await
+    }
+
+    /// Whether some of the body has yet to be read from its source.
+    pub(crate) fn is_streaming(&self) -> bool {
+        self.rest.as_ref().is_some_and(|rest| rest.stream.is_some())
+    }
+
+    /// Takes the error that [`poll_data`](Self::poll_data) met.
+    pub(crate) fn take_error(&mut self) -> Option<Error> {
+        self.rest.as_mut()?.met.take_if(|met| met.is_err())?.err()
+    }
+
+    /// Puts bytes that were read from this body back in front of it.
+    pub(crate) fn unread(&mut self, bytes: Bytes) {
+        self.prefix = match self.prefix.is_empty() {
+            true => bytes,
+            false => [bytes, mem::take(&mut self.prefix)].concat().into(),
+        };
+    }
+
+    fn end_with(&mut self, end: Result<HeaderMap, Error>) {
+        let rest = self.rest_mut();
+        rest.met = Some(end);
+        rest.stream = None;
+    }
+
+    /// Keeps `slot` taken until the body ends or is dropped.
+    pub(crate) fn hold(&mut self, slot: Claim) {
+        self.rest_mut().slot = Some(slot);
+    }
+
+    /// A copy, if the whole body is in memory.
+    pub(crate) fn try_clone(&self) -> Option<Self> {
+        let mut copy = Self::from(self.prefix.clone());
+        if let Some(rest) = &self.rest {
+            let trailers = rest.met.as_ref()?.as_ref().ok()?;
+            copy.end_with(Ok(trailers.clone()));
+        }
+        Some(copy)
+    }
+
+    fn rest_mut(&mut self) -> &mut Rest {
+        self.rest.get_or_insert_default()
+    }
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        if !self.prefix.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(mem::take(&mut self.prefix)))));
+        }
+        let Some(rest) = &mut self.rest else {
+            return Poll::Ready(None);
+        };
+        let frame = match &mut rest.stream {
+            Some(stream) => ready!(Pin::new(stream.get_mut()).poll_frame(cx))
+                .map(|frame| frame.map_err(Error::from_body)),
+            None => rest.met.take().map(|met| met.map(Frame::trailers)),
+        };
+        if !matches!(frame, Some(Ok(_))) || rest.is_over() {
+            self.rest = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.prefix.is_empty() && self.rest.as_deref().is_none_or(Rest::is_over)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = match self.rest.as_deref() {
+            Some(Rest { stream: Some(stream), .. }) => stream.lock().size_hint(),
+            // An exact size would let the receiver stop short of the trailers or the error.
+            Some(Rest { met: Some(_), .. }) => SizeHint::new(),
+            _ => SizeHint::with_exact(0),
+        };
+        let prefix = self.prefix.len() as u64;
+        let mut hint = SizeHint::new();
+        hint.set_lower(rest.lower().saturating_add(prefix));
+        if let Some(upper) = rest.upper() {
+            hint.set_upper(upper.saturating_add(prefix));
+        }
+        hint
+    }
+}
+
+impl Rest {
+    fn is_over(&self) -> bool {
+        use http_body::Body as _;
+        self.met.is_none() && (self.stream.as_ref()).is_none_or(|body| body.lock().is_end_stream())
+    }
+}
+
+impl From<Bytes> for Body {
+    fn from(prefix: Bytes) -> Self {
+        Self { prefix, rest: None }
+    }
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(bytes: Vec<u8>) -> Self {
+        Bytes::from(bytes).into()
+    }
+}
+
+impl From<String> for Body {
+    fn from(text: String) -> Self {
+        Bytes::from(text).into()
+    }
+}
+
+impl From<&'static str> for Body {
+    fn from(text: &'static str) -> Self {
+        Bytes::from(text).into()
+    }
+}
+
+impl fmt::Debug for Body {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Body").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,95 @@
+//! Classifies a result, reading as little of its body as that takes and then putting it back.
+
+use super::{Classify, Reply, Verdict};
+use crate::{Body, Error, environment::BoxFuture};
+use bytes::{Bytes, BytesMut};
+use flate2::read::{GzDecoder, ZlibDecoder};
+use http::{HeaderMap, Response, Uri, header};
+use std::{borrow::Cow, io::Read, sync::Arc, time::Duration};
+
+const PREFIX: usize = 64 * 1024;
+
+/// A pause is published only after the peek, so a body that stalls is judged by what has come.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// A result and what it means. The verdict is `None` if a layer refused the request.
+pub(crate) struct Classified {
+    pub(crate) result: Result<Response<Body>, Error>,
+    pub(crate) verdict: Option<Verdict>,
+}
+
+/// Only error responses need a future, so the common path allocates nothing.
+pub(crate) enum Classifying {
+    Done(Classified),
+    Peeking(BoxFuture<Classified>),
+}
+
+impl Classifying {
+    pub(crate) fn start(
+        result: Result<Response<Body>, Error>,
+        uri: &Uri,
+        classifier: &Arc<dyn Classify>,
+    ) -> Self {
+        match result {
+            Err(error) => {
+                let (error, verdict) = Verdict::of_error(error, &**classifier);
+                Self::Done(Classified { result: Err(error), verdict })
+            }
+            Ok(response) if response.status().as_u16() < 400 => {
+                Self::Done(judge(response, &[], uri, &**classifier))
+            }
+            Ok(mut response) => {
+                let (uri, classifier) = (uri.clone(), classifier.clone());
+                Self::Peeking(Box::pin(async move {
+                    let prefix = peek(response.body_mut()).await;
+                    let text = decode(&prefix, response.headers());
+                    judge(response, &text, &uri, &*classifier)
+                }))
+            }
+        }
+    }
+
+    pub(crate) async fn finish(self) -> Classified {
+        match self {
+            Self::Done(classified) => classified,
+            Self::Peeking(peeking) => peeking.await,
+        }
+    }
+}
+
+fn judge(
+    response: Response<Body>,
+    body: &[u8],
+    uri: &Uri,
+    classifier: &dyn Classify,
+) -> Classified {
+    let reply = Reply { uri, status: response.status(), headers: response.headers(), body };
+    Classified { verdict: Some(classifier.response(&reply)), result: Ok(response) }
+}
+
+async fn peek(body: &mut Body) -> Bytes {
+    let mut read = BytesMut::new();
+    let reading = async {
+        while read.len() < PREFIX {
+            let Some(data) = body.next_data().await else { break };
+            read.extend_from_slice(&data);
+        }
+    };
+    let _ = tokio::time::timeout(PATIENCE, reading).await;
+    let read = read.freeze();
+    body.unread(read.clone());
+    read.slice(..read.len().min(PREFIX))
+}
+
+fn decode<'a>(prefix: &'a [u8], headers: &HeaderMap) -> Cow<'a, [u8]> {
+    let encoding = headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes());
+    let decoder: Box<dyn Read> = match encoding {
+        Some(name) if name.eq_ignore_ascii_case(b"gzip") => Box::new(GzDecoder::new(prefix)),
+        Some(name) if name.eq_ignore_ascii_case(b"deflate") => Box::new(ZlibDecoder::new(prefix)),
+        _ => return prefix.into(),
+    };
+    let mut text = Vec::new();
+    // A prefix ends in the middle of the stream; what came before that is what is wanted.
+    let _ = decoder.take(PREFIX as u64).read_to_end(&mut text);
+    text.into()
+}

@@ -1,0 +1,148 @@
+//! What a caller can say about one request, by putting a value in its extensions.
+
+use parking_lot::Mutex;
+use std::{borrow::Cow, hash::Hash, sync::Arc, time::Duration};
+
+/// How urgent a request is. A request without one is `Normal`.
+///
+/// The next free slot goes to the most urgent request, except that a class which has been passed
+/// over 16 times in a row gets one, so that none starves.
+///
+/// ```
+/// # use dataverse_tower_layers::Priority;
+/// let request = http::Request::get("/api/data/v9.2/accounts")
+///     .extension(Priority::Interactive)
+///     .body(());
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Priority {
+    /// Somebody is waiting for the answer. It fails at once if every identity is broken.
+    Interactive,
+    /// Ordinary work.
+    #[default]
+    Normal,
+    /// Work that can wait, such as an import.
+    Background,
+}
+
+impl Priority {
+    pub(crate) const ALL: [Self; 3] = [Self::Interactive, Self::Normal, Self::Background];
+}
+
+/// Names the tenant or job that a request belongs to. Within one [`Priority`], keys take turns,
+/// however many requests each has waiting. Requests without a key count as one key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FairnessKey(u64);
+
+impl FairnessKey {
+    /// The key for `value`. Only a hash of it is kept.
+    pub fn new(value: impl Hash) -> Self {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(value))
+    }
+}
+
+/// How long a request may wait to be admitted, over all of its attempts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitLimit {
+    /// This long in all. A wait that is known to be longer fails at once.
+    ///
+    /// [`Priority::Interactive`] defaults to 30 seconds.
+    Total(Duration),
+    /// Until the pool has gone this long without an answer, so a long queue that moves is no
+    /// failure.
+    ///
+    /// The other priorities default to 20 minutes, since `Retry-After` can reach 17.
+    WithoutProgress(Duration),
+}
+
+impl WaitLimit {
+    pub(crate) fn default_for(priority: Priority) -> Self {
+        match priority {
+            Priority::Interactive => Self::Total(Duration::from_secs(30)),
+            _ => Self::WithoutProgress(Duration::from_secs(20 * 60)),
+        }
+    }
+
+    /// The limit that holds for a request when its stack sets none.
+    pub(crate) fn of(extensions: &http::Extensions) -> Self {
+        let priority = extensions.get().copied().unwrap_or_default();
+        (extensions.get().copied()).unwrap_or_else(|| Self::default_for(priority))
+    }
+}
+
+/// Marks a write as safe to repeat, so that it is replayed after a failure whose outcome is
+/// unknown, as `GET` and `HEAD` are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Idempotent;
+
+/// Keeps the request's slot until its response body ends or is dropped.
+///
+/// Only for callers that always read the body straight away: unread responses that hold every
+/// slot would block the requests behind them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HoldSlot;
+
+/// Names a request in metrics and spans. Use a small, fixed set of names. The default is the HTTP
+/// method.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Operation(pub(crate) Cow<'static, str>);
+
+impl Operation {
+    /// An operation of this name.
+    pub fn new(name: impl Into<Cow<'static, str>>) -> Self {
+        Self(name.into())
+    }
+}
+
+/// Sends a request as one identity, and waits for that one if it is paused or full.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pinned(pub(crate) Arc<str>);
+
+impl Pinned {
+    /// Pins to the identity of this name.
+    pub fn to(identity: impl Into<Arc<str>>) -> Self {
+        Self(identity.into())
+    }
+}
+
+/// Keeps a sequence of calls, such as a chunked upload, on one identity.
+///
+/// Put a clone in each request. The first one that the server does not refuse settles the
+/// identity. A lease holds no slot between calls.
+#[derive(Clone, Debug, Default)]
+pub struct Lease(Arc<Mutex<Tenure>>);
+
+#[derive(Debug, Default)]
+struct Tenure {
+    identity: Option<Arc<str>>,
+    attempts_in_flight: usize,
+    settled: bool,
+}
+
+impl Lease {
+    /// A lease that has no identity yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The name of the identity that the lease is on.
+    pub fn identity(&self) -> Option<Arc<str>> {
+        self.0.lock().identity.clone()
+    }
+
+    pub(crate) fn begin_attempt(&self, identity: &Arc<str>) {
+        let mut tenure = self.0.lock();
+        tenure.identity.get_or_insert_with(|| identity.clone());
+        tenure.attempts_in_flight += 1;
+    }
+
+    pub(crate) fn end_attempt(&self, may_have_run: bool) {
+        let mut tenure = self.0.lock();
+        tenure.attempts_in_flight = tenure.attempts_in_flight.saturating_sub(1);
+        tenure.settled |= may_have_run;
+        if !tenure.settled && tenure.attempts_in_flight == 0 {
+            tenure.identity = None;
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! The Tower layers of [`dataverse-tower`](https://docs.rs/dataverse-tower), with no sockets and no
+//! Azure dependency. Most programs use that crate, which re-exports everything here.
+//!
+//! Each layer does one job, works alone, and can be left out. The order, outermost first:
+//!
+//! | Layer | Job |
+//! |---|---|
+//! | `MetricsLayer` | OpenTelemetry metrics and a span per call |
+//! | [`RequestIdLayer`] | ids for Microsoft support |
+//! | [`ThrottleRetryLayer`] | replays what is safe to replay |
+//! | [`IdentityBalancerLayer`] | one queue; chooses the identity at dispatch |
+//! | [`CircuitBreakerLayer`] | holds back identities that keep failing |
+//! | [`ConcurrencyLimitLayer`] | calls in flight per identity |
+//! | [`BearerAuthLayer`] | tokens |
+//! | [`StripAffinityLayer`] | spreads requests over the web servers |
+//!
+//! The breaker, limit and auth layers are *gates*. They may come in any order, and the outermost
+//! one admits requests by itself when there is no balancer. Any other wrong order either works or
+//! fails as not sent, with a message that names the fix.
+//!
+//! The layers need a tokio runtime with timers enabled.
+
+#![forbid(unsafe_code)]
+
+pub mod affinity;
+pub mod auth;
+pub mod balance;
+pub mod breaker;
+pub mod classify;
+pub mod limit;
+#[cfg(feature = "metrics")]
+pub mod metrics;
+pub mod pool;
+pub mod request_id;
+pub mod retry;
+
+mod admission;
+mod body;
+mod clock;
+mod environment;
+mod error;
+mod extensions;
+mod observe;
+mod receipt;
+
+#[cfg(feature = "metrics")]
+#[doc(inline)]
+pub use metrics::MetricsLayer;
+pub use {
+    admission::{GateFuture, Ticket},
+    body::Body,
+    environment::{Environment, Origin, Transport},
+    error::{ConfigError, Delivery, Error, ErrorKind},
+    extensions::{
+        FairnessKey, HoldSlot, Idempotent, Lease, Operation, Pinned, Priority, WaitLimit,
+    },
+    receipt::Receipt,
+};
+#[doc(inline)]
+pub use {
+    affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
+    breaker::CircuitBreakerLayer, limit::ConcurrencyLimitLayer, pool::Pool,
+    request_id::RequestIdLayer, retry::ThrottleRetryLayer,
+};

@@ -1,0 +1,101 @@
+use crate::{Error, Pool, WaitLimit, admission::CallId, classify::Verdict};
+use http::{HeaderValue, Response};
+use std::{fmt, sync::Arc, time::Duration};
+
+/// How a call was served. It is in the extensions of every response, and in [`Error::receipt`].
+///
+/// ```
+/// # use dataverse_tower_layers::Receipt;
+/// # let response = http::Response::new(());
+/// if let Some(receipt) = response.extensions().get::<Receipt>() {
+///     println!("{:?} answered attempt {}", receipt.identity(), receipt.attempts());
+/// }
+/// ```
+#[derive(Clone)]
+pub struct Receipt {
+    pub(crate) identity: Option<Arc<str>>,
+    pub(crate) attempts: u32,
+    pub(crate) waited: Duration,
+    pub(crate) ids: Option<Box<Ids>>,
+    /// Set by whoever classified the reply, so that nobody does it twice.
+    pub(crate) verdict: Option<Verdict>,
+    pub(crate) setback: Option<Box<Setback>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Ids {
+    pub(crate) request: HeaderValue,
+    pub(crate) session: HeaderValue,
+}
+
+/// What the admitter tells the retry layer about an attempt that was not answered.
+#[derive(Clone)]
+pub(crate) struct Setback {
+    pub(crate) pool: Pool,
+    pub(crate) call: CallId,
+    pub(crate) wait_limit: WaitLimit,
+    /// The identity is now held back as broken, so a replay waits for it to recover.
+    pub(crate) outage: bool,
+    /// The pool has never had an answer, so its settings may be wrong.
+    pub(crate) unproven: bool,
+}
+
+impl Receipt {
+    /// The name of the identity that made the attempt whose result the caller got.
+    pub fn identity(&self) -> Option<&str> {
+        self.identity.as_deref()
+    }
+
+    /// How many attempts were made.
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    /// The time spent waiting for admission and backing off, over all attempts.
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    /// The `x-ms-client-request-id` of every attempt, which Microsoft support asks for.
+    pub fn request_id(&self) -> Option<&str> {
+        self.ids.as_ref()?.request.to_str().ok()
+    }
+
+    /// The `x-ms-client-session-id` of every attempt.
+    pub fn session_id(&self) -> Option<&str> {
+        self.ids.as_ref()?.session.to_str().ok()
+    }
+
+    pub(crate) fn new() -> Self {
+        Self {
+            identity: None,
+            attempts: 0,
+            waited: Duration::ZERO,
+            ids: None,
+            verdict: None,
+            setback: None,
+        }
+    }
+
+    /// The receipt of `result`, which gets one if it has none.
+    pub(crate) fn of<B>(result: &mut Result<Response<B>, Error>) -> &mut Self {
+        match result {
+            Ok(response) => {
+                response.extensions_mut().get_or_insert_with(|| Self { attempts: 1, ..Self::new() })
+            }
+            Err(error) => error.receipt_mut(),
+        }
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt")
+            .field("identity", &self.identity)
+            .field("attempts", &self.attempts)
+            .field("waited", &self.waited)
+            .field("request_id", &self.request_id())
+            .field("session_id", &self.session_id())
+            .finish()
+    }
+}

@@ -1,0 +1,56 @@
+//! Sends a request again when that is safe and can help.
+//!
+//! | Reply | What happens |
+//! |---|---|
+//! | 429, a limit of the identity | replayed, any method, as whichever identity is free |
+//! | 429 about the request or the environment | replayed after its own back-off |
+//! | 429 with a multipart body | returned: earlier parts may have committed |
+//! | 401 | replayed with a new token, then as another identity |
+//! | 403 for an unknown or disabled user | replayed if the identity gets quarantined for it |
+//! | Could not connect | replayed, any method |
+//! | 502 to 504, a 500 that is not Dataverse's, a reset, a timeout | `GET` and `HEAD` are replayed; a write only if it is marked [`Idempotent`](crate::Idempotent) |
+//! | Anything else | returned untouched |
+//!
+//! Throttled requests are replayed for as long as their [`WaitLimit`](crate::WaitLimit) allows, up
+//! to 64 times. Failed ones get three attempts, under a budget that the whole pool shares: 100
+//! replays, refilled by one for every five answers. A sleeping retry holds no slot.
+//!
+//! When retries end, the caller gets the last real response if there is one, and else the error.
+//! A refusal is never passed off as the outcome of a write that may have run since.
+//!
+//! Every attempt carries the same bytes. A streamed body is buffered up to 32 MiB; a larger one is
+//! sent once, whole.
+//!
+//! # Example
+//!
+//! ```
+//! use dataverse_tower_layers::{Body, Receipt, ThrottleRetryLayer};
+//! use std::sync::atomic::{AtomicU16, Ordering};
+//! use tower::{ServiceBuilder, ServiceExt};
+//!
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), tower::BoxError> {
+//! static STATUS: AtomicU16 = AtomicU16::new(429);
+//!
+//! let client = ServiceBuilder::new().layer(ThrottleRetryLayer::new()).service_fn(async |_| {
+//!     let status = STATUS.swap(204, Ordering::Relaxed);
+//!     http::Response::builder().status(status).header("retry-after", 5).body(Body::empty())
+//! });
+//!
+//! let response = client.oneshot(http::Request::post("/").body(Body::from("{}"))?).await?;
+//! assert_eq!(response.status(), 204);
+//! assert_eq!(response.extensions().get().map(Receipt::attempts), Some(2));
+//! # Ok(()) }
+//! ```
+
+mod budget;
+mod buffer;
+mod future;
+mod layer;
+mod policy;
+mod service;
+
+pub(crate) use budget::RetryBudget;
+pub use future::ResponseFuture;
+pub use layer::ThrottleRetryLayer;
+pub use service::ThrottleRetry;

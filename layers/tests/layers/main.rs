@@ -1,0 +1,16 @@
+//! The layers against the emulator, in virtual time.
+
+mod affinity;
+mod auth;
+mod balance;
+mod breaker;
+mod classify;
+mod limit;
+#[cfg(feature = "metrics")]
+mod metrics;
+mod order;
+mod pause;
+mod priority;
+mod retry;
+mod support;
+mod waiting;

@@ -1,0 +1,253 @@
+use super::{Dataverse, Parts};
+use crate::{
+    BearerAuthLayer, Body, CircuitBreakerLayer, ConcurrencyLimitLayer, Config, ConfigError,
+    ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer, Origin, Pool,
+    RequestIdLayer, StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
+    auth::TokenSource,
+    balance::{IdentityBalancerBuilder, LeastLoaded, Strategy},
+};
+use http::{HeaderName, HeaderValue, Request};
+use opentelemetry::metrics::Meter;
+use std::{fmt, sync::Arc};
+use tower::ServiceBuilder;
+use tower_http::decompression::DecompressionLayer;
+
+/// Below the lowest concurrency limit reported, which is 40; its pause lasts minutes.
+const DEFAULT_CONCURRENCY: usize = 32;
+
+/// What Microsoft asks every request to carry.
+static STANDARD_HEADERS: [(HeaderName, HeaderValue); 5] = [
+    header("accept", "application/json"),
+    header("odata-version", "4.0"),
+    header("odata-maxversion", "4.0"),
+    header("if-none-match", "null"),
+    header("user-agent", concat!("dataverse-tower/", env!("CARGO_PKG_VERSION"))),
+];
+
+const fn header(name: &'static str, value: &'static str) -> (HeaderName, HeaderValue) {
+    (HeaderName::from_static(name), HeaderValue::from_static(value))
+}
+
+type AddIdentity = Box<dyn FnOnce(&Pool) -> Result<(), ConfigError> + Send>;
+
+/// The settings of a [`Dataverse`]. Mistakes in them are reported by [`build`](Self::build).
+#[must_use]
+pub struct Builder {
+    name: Option<String>,
+    origin: Option<Origin>,
+    authority: Option<Origin>,
+    identities: Vec<AddIdentity>,
+    https: Https,
+    transport: Option<Transport>,
+    meter: Option<Meter>,
+    retry: ThrottleRetryLayer,
+    balancer: IdentityBalancerBuilder,
+    concurrency: usize,
+    keep_affinity: bool,
+    first_mistake: Option<ConfigError>,
+}
+
+impl Builder {
+    /// Applies `config`, and adds its identities.
+    pub fn config(mut self, config: Config) -> Self {
+        self.name = config.name.or(self.name);
+        if let Some(url) = config.authority_host {
+            self = self.authority_host(&url);
+        }
+        if let Some(path) = config.ssl_cert_file {
+            let subject = format!("the certificate file {}", path.display());
+            self = self.with(&subject, std::fs::read(&path), Self::trust);
+        }
+        let identities = config.identities.into_iter();
+        identities.fold(self, |builder, (name, identity)| builder.add(&name, &identity))
+    }
+
+    /// Adds an identity from a [`ConnectionString`].
+    pub fn connection_string(self, name: &str, text: &str) -> Self {
+        let subject = format!("identity `{name}`");
+        self.with(&subject, text.parse(), |builder, identity| builder.add(name, &identity))
+    }
+
+    /// Sets the environment, which a connection string does too.
+    pub fn url(self, url: &str) -> Self {
+        self.with("the environment", url.parse(), Self::at)
+    }
+
+    /// Adds an identity with a [`Credential`](crate::Credential), or a closure that gets tokens.
+    pub fn identity(mut self, name: &str, credential: impl TokenSource) -> Self {
+        let name = name.to_owned();
+        self.identities.push(Box::new(move |pool| pool.add_with_credential(&name, credential)));
+        self
+    }
+
+    /// Names the pool in metrics and logs.
+    pub fn name(self, name: &str) -> Self {
+        Self { name: Some(name.to_owned()), ..self }
+    }
+
+    /// Signs in here, and not at `AZURE_AUTHORITY_HOST` or the authority of the environment's
+    /// cloud.
+    pub fn authority_host(self, url: &str) -> Self {
+        self.with("the authority host", url.parse(), |builder, authority| Self {
+            authority: Some(authority),
+            ..builder
+        })
+    }
+
+    /// Also trusts the root certificates in `pem`, for Entra and Dataverse alike.
+    pub fn trust(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { https: self.https.trust(pem), ..self }
+    }
+
+    /// Reaches Entra and Dataverse through `transport`, and not through [`Https`].
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// Records on `meter`. The default comes from the global provider as it is at `build`.
+    pub fn meter(self, meter: Meter) -> Self {
+        Self { meter: Some(meter), ..self }
+    }
+
+    /// Chooses among free identities with `strategy`. The default is [`LeastLoaded`].
+    pub fn strategy(self, strategy: impl Strategy) -> Self {
+        self.balancer(|balancer| balancer.strategy(strategy))
+    }
+
+    /// How long requests that carry no limit of their own may wait for admission.
+    pub fn wait_limit(self, limit: WaitLimit) -> Self {
+        self.balancer(|balancer| balancer.wait_limit(limit))
+    }
+
+    /// Changes the balancer's other settings.
+    pub fn balancer(
+        self,
+        change: impl FnOnce(IdentityBalancerBuilder) -> IdentityBalancerBuilder,
+    ) -> Self {
+        Self { balancer: change(self.balancer), ..self }
+    }
+
+    /// Replaces the retry layer.
+    pub fn retry(self, retry: ThrottleRetryLayer) -> Self {
+        Self { retry, ..self }
+    }
+
+    /// Allows each identity this many calls in flight. The default is 32.
+    pub fn concurrency(self, concurrency: usize) -> Self {
+        Self { concurrency, ..self }
+    }
+
+    /// Lets affinity cookies pass, for callers that keep cookies and need to stay on one server.
+    pub fn keep_affinity(self) -> Self {
+        Self { keep_affinity: true, ..self }
+    }
+
+    /// The stack. Nothing is sent until it is used.
+    pub fn build(mut self) -> Result<Dataverse, ConfigError> {
+        let (pool, transport) = self.pool()?;
+        let meter = self.meter.unwrap_or_else(|| opentelemetry::global::meter("dataverse-tower"));
+        let metrics = MetricsLayer::new(&meter);
+        let limit = ConcurrencyLimitLayer::new(&pool, self.concurrency);
+        let wire = ServiceBuilder::new()
+            .map_request(add_standard_headers)
+            .layer(DecompressionLayer::new())
+            .service(transport);
+        let above = ServiceBuilder::new()
+            .layer(metrics.clone())
+            .layer(RequestIdLayer::new())
+            .layer(self.retry)
+            .layer(self.balancer.build(&pool))
+            .layer(CircuitBreakerLayer::new(&pool))
+            .layer(limit.clone())
+            .layer(BearerAuthLayer::new(&pool));
+        let stack = match self.keep_affinity {
+            true => Transport::new(above.service(wire)),
+            false => Transport::new(above.layer(StripAffinityLayer::new()).service(wire)),
+        };
+        Ok(Dataverse(Arc::new(Parts { stack, pool, limit, metrics })))
+    }
+
+    /// Only the pool, for a stack of your own.
+    pub fn build_pool(mut self) -> Result<Pool, ConfigError> {
+        self.pool().map(|(pool, _)| pool)
+    }
+
+    fn pool(&mut self) -> Result<(Pool, Transport), ConfigError> {
+        self.first_mistake.take().map_or(Ok(()), Err)?;
+        let origin = (self.origin.take())
+            .ok_or_else(|| ConfigError::new("no environment: give a URL or a connection string"))?;
+        let transport = self.transport.take().map_or_else(|| self.https.clone().build(), Ok)?;
+        let mut environment = Environment::new(origin, transport.clone());
+        if let Some(authority) = self.authority.take() {
+            environment = environment.with_authority(authority);
+        }
+        let mut pool = Pool::for_environment(environment);
+        if let Some(name) = &self.name {
+            pool = pool.named(name);
+        }
+        self.identities.drain(..).try_for_each(|add| add(&pool))?;
+        Ok((pool, transport))
+    }
+
+    fn add(self, name: &str, identity: &ConnectionString) -> Self {
+        self.at(identity.origin().clone()).identity(name, identity.credential())
+    }
+
+    fn at(mut self, origin: Origin) -> Self {
+        let first = self.origin.get_or_insert_with(|| origin.clone());
+        if *first != origin {
+            let message =
+                format!("a pool serves one environment, but both {first} and {origin} are given");
+            self.first_mistake.get_or_insert(ConfigError::new(message));
+        }
+        self
+    }
+
+    /// Applies a setting, or keeps its error for `build`.
+    fn with<T>(
+        mut self,
+        subject: &str,
+        setting: Result<T, impl fmt::Display>,
+        apply: impl FnOnce(Self, T) -> Self,
+    ) -> Self {
+        match setting {
+            Ok(setting) => apply(self, setting),
+            Err(error) => {
+                self.first_mistake.get_or_insert(ConfigError::new(format!("{subject}: {error}")));
+                self
+            }
+        }
+    }
+}
+
+fn add_standard_headers(mut request: Request<Body>) -> Request<Body> {
+    for (name, value) in &STANDARD_HEADERS {
+        request.headers_mut().entry(name).or_insert_with(|| value.clone());
+    }
+    request
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            name: None,
+            origin: None,
+            authority: None,
+            identities: Vec::new(),
+            https: Https::new(),
+            transport: None,
+            meter: None,
+            retry: ThrottleRetryLayer::new(),
+            balancer: IdentityBalancerLayer::builder(LeastLoaded),
+            concurrency: DEFAULT_CONCURRENCY,
+            keep_affinity: false,
+            first_mistake: None,
+        }
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("origin", &self.origin).finish_non_exhaustive()
+    }
+}

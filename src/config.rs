@@ -1,0 +1,88 @@
+use crate::{Builder, ConfigError, ConnectionString, Pool};
+use serde::Deserialize;
+use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf};
+
+/// The settings of one pool, from environment variables or through serde.
+///
+/// | Variable | Field |
+/// |---|---|
+/// | `DATAVERSE_CONNECTION_STRING` | the identity `default` |
+/// | `DATAVERSE_CONNECTION_STRING_<NAME>` | the identity `<name>` |
+/// | `AZURE_AUTHORITY_HOST` | `authority_host` |
+/// | `SSL_CERT_FILE` | `ssl_cert_file` |
+///
+/// ```
+/// # use dataverse_tower::{Config, Dataverse};
+/// let config: Config = serde_json::from_str(r#"{
+///     "identities": { "a": "Url=https://contoso.crm.dynamics.com;ClientId=1;ClientSecret=x" }
+/// }"#)?;
+/// let dataverse = Dataverse::builder().config(config).build()?;
+/// # Ok::<(), tower::BoxError>(())
+/// ```
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// The name of the pool in metrics and logs.
+    pub name: Option<String>,
+    /// The identities, by name. All must be of one environment.
+    pub identities: BTreeMap<String, ConnectionString>,
+    /// Where to sign in, if not at the Entra authority of the environment's cloud.
+    pub authority_host: Option<String>,
+    /// A PEM file of root certificates to trust, for Entra and Dataverse alike.
+    pub ssl_cert_file: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads the variables that start with `DATAVERSE`.
+    pub fn from_env() -> Result<Self, ConfigError> {
+        Self::from_vars("DATAVERSE", env::vars_os())
+    }
+
+    /// Reads `vars`, such as [`std::env::vars_os`], with `prefix` in place of `DATAVERSE`. The
+    /// pool is named after the prefix. An empty variable counts as unset.
+    pub fn from_vars<K, V>(
+        prefix: &str,
+        vars: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<Self, ConfigError>
+    where
+        K: Into<OsString>,
+        V: Into<OsString>,
+    {
+        let stem = format!("{prefix}_CONNECTION_STRING");
+        let mut config = Self { name: Some(prefix.to_lowercase()), ..Self::default() };
+        for (variable, value) in vars {
+            let (variable, value) = (variable.into(), value.into());
+            let Some(variable) = variable.to_str().filter(|_| !value.is_empty()) else { continue };
+            let invalid =
+                |cause: &dyn std::fmt::Display| ConfigError::new(format!("{variable}: {cause}"));
+            let text = || value.to_str().ok_or_else(|| invalid(&"the value is not UTF-8"));
+            let identity = match variable.strip_prefix(&stem) {
+                Some("") => Some("default"),
+                suffix => suffix.and_then(|suffix| suffix.strip_prefix('_')),
+            };
+            if let Some(name) = identity {
+                let identity = text()?.parse().map_err(|error| invalid(&error))?;
+                if config.identities.insert(name.to_lowercase(), identity).is_some() {
+                    return Err(invalid(&"another variable gives an identity of the same name"));
+                }
+            } else if variable == "AZURE_AUTHORITY_HOST" {
+                config.authority_host = Some(text()?.to_owned());
+            } else if variable == "SSL_CERT_FILE" {
+                config.ssl_cert_file = Some(value.into());
+            }
+        }
+        match config.identities.is_empty() {
+            false => Ok(config),
+            true => Err(ConfigError::new(format!(
+                "set {stem}, or {stem}_<NAME> for each identity, to \
+                 AuthType=ClientSecret;Url=https://<org>.crm.dynamics.com;ClientId=<id>;ClientSecret=<secret>"
+            ))),
+        }
+    }
+}
+
+/// The pool that [`Config::from_env`] describes, for a stack of your own.
+pub fn pool_from_env() -> Result<Pool, ConfigError> {
+    Builder::default().config(Config::from_env()?).build_pool()
+}

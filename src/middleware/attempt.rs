@@ -1,0 +1,98 @@
+//! Sends one attempt through reqwest, and gives a true account of whether it left.
+
+use super::Outcome;
+use crate::{Body, Error, Ticket};
+use bytes::Bytes;
+use http::{Extensions, Request, Response};
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
+use reqwest::{ResponseBuilderExt, Url};
+use reqwest_middleware::Next;
+use std::{
+    io,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+};
+
+const REDIRECTED: &str = "reqwest followed a redirect of this write, which then failed; build the \
+    client with redirect(Policy::none())";
+
+pub(super) async fn send(
+    attempt: Request<Body>,
+    extensions: &mut Extensions,
+    next: Next<'_>,
+) -> Outcome {
+    let (mut head, body) = attempt.into_parts();
+    let is_write = !head.method.is_safe();
+    let left = Arc::new(AtomicBool::new(false));
+    let body = match body.as_bytes() {
+        Some(bytes) if !is_write => reqwest::Body::from(bytes.clone()),
+        _ => reqwest::Body::wrap(Watched { body, left: left.clone() }),
+    };
+    // Middleware further down looks for the ticket there.
+    head.extensions.remove::<Ticket>().map(|ticket| extensions.insert(ticket));
+    let attempt = reqwest::Request::try_from(Request::from_parts(head, body));
+    let attempt = attempt.map_err(|error| Error::connect(error.without_url()))?;
+    let url = attempt.url().clone();
+
+    let result = next.run(attempt, extensions).await;
+    extensions.remove::<Ticket>();
+    match result {
+        Ok(response) if is_write && *response.url() != url && !response.status().is_success() => {
+            Err(REDIRECTED.into())
+        }
+        Ok(response) => {
+            let url = response.url().clone();
+            let response = with_url(Response::from(response), url);
+            Ok(response.map(|body| Body::new(body.map_err(reqwest::Error::without_url))))
+        }
+        // reqwest reports a redirect's connect error as the original request's.
+        Err(error) if error.is_connect() && left.load(Relaxed) => Err(REDIRECTED.into()),
+        Err(error) if error.is_timeout() && !error.is_connect() => {
+            Err(io::Error::new(io::ErrorKind::TimedOut, error.without_url()).into())
+        }
+        Err(reqwest_middleware::Error::Reqwest(error)) => Err(error.without_url().into()),
+        Err(reqwest_middleware::Error::Middleware(error)) => Err(error.into()),
+    }
+}
+
+/// Keeps `reqwest::Response::url` through the conversions. A URL that is there already wins.
+pub(super) fn with_url<B>(mut response: Response<B>, url: Url) -> Response<B> {
+    if let Ok(mut carrier) = Response::builder().url(url).body(()) {
+        carrier.extensions_mut().extend(std::mem::take(response.extensions_mut()));
+        *response.extensions_mut() = carrier.into_parts().0.extensions;
+    }
+    response
+}
+
+/// Notes when a connection takes the request: hyper then asks whether there is a body.
+struct Watched {
+    body: Body,
+    left: Arc<AtomicBool>,
+}
+
+impl http_body::Body for Watched {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        self.left.store(true, Relaxed);
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.left.store(true, Relaxed);
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

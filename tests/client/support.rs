@@ -1,0 +1,49 @@
+use dataverse_emulator::{AppUser, Emulator, Server};
+use dataverse_tower::{Body, Builder, Dataverse, Transport};
+use http::Request;
+
+pub(crate) const ACCOUNTS: &str = "/api/data/v9.2/accounts";
+
+/// A builder whose every request, to Entra too, is a call to `emulator` in this process.
+pub(crate) fn in_process(emulator: &Emulator) -> Builder {
+    let builder = Dataverse::builder().transport(Transport::new(emulator.clone()));
+    builder.url(&emulator.url()).authority_host(&emulator.url())
+}
+
+/// A builder that reaches `server` over TLS.
+pub(crate) fn over_tls(server: &Server) -> Builder {
+    Dataverse::builder()
+        .url(server.url())
+        .authority_host(server.url())
+        .trust(server.certificate_pem())
+}
+
+/// Registers a user for each name, and adds it to `builder` with its client secret.
+pub(crate) fn with_users(
+    mut builder: Builder,
+    emulator: &Emulator,
+    names: &[&str],
+) -> (Builder, Vec<AppUser>) {
+    let users: Vec<_> = names.iter().map(|name| emulator.add_user(name)).collect();
+    for (name, user) in names.iter().zip(&users) {
+        builder = builder.identity(name, secret_of(user));
+    }
+    (builder, users)
+}
+
+pub(crate) fn secret_of(user: &AppUser) -> dataverse_tower::Credential {
+    dataverse_tower::Credential::client_secret(&user.client_id(), &user.secret())
+}
+
+pub(crate) fn read() -> Request<Body> {
+    Request::get(ACCOUNTS).body(Body::empty()).unwrap()
+}
+
+pub(crate) fn create() -> Request<Body> {
+    let request = Request::post(ACCOUNTS).header("content-type", "application/json");
+    request.body(Body::from(r#"{"name":"Contoso"}"#)).unwrap()
+}
+
+pub(crate) async fn status(dataverse: &Dataverse, request: Request<Body>) -> u16 {
+    dataverse.send(request).await.unwrap().status().as_u16()
+}
