@@ -128,7 +128,7 @@ async fn a_write_whose_redirect_cannot_connect_is_not_replayed() {
 #[tokio::test]
 async fn a_write_whose_redirect_is_throttled_is_not_replayed() {
     let rig = Rig::new().await;
-    let redirect = Fault::status(303).header("location", &rig.url());
+    let redirect = Fault::status(303).header("location", &format!("{}?$top=1", rig.url()));
     rig.emulator.inject(redirect.after_commit().when(|call| call.method == "POST"));
     rig.emulator
         .inject(Fault::throttle(Limit::Requests, 1).when(|call| call.uri.path() == ACCOUNTS));
