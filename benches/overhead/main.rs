@@ -116,11 +116,13 @@ where
     let started = Instant::now();
     let mut tasks = JoinSet::new();
     for _ in 0..case.tasks {
-        let mut stack = stack.clone();
+        let (mut stack, request) = (stack.clone(), request());
         tasks.spawn(async move {
             for _ in 0..REQUESTS / case.tasks {
                 let ready = stack.ready().await.unwrap();
-                assert!(black_box(ready.call(request()).await.unwrap()).status().is_success());
+                assert!(
+                    black_box(ready.call(request.clone()).await.unwrap()).status().is_success()
+                );
             }
         });
     }
@@ -129,17 +131,15 @@ where
 }
 
 fn request() -> Request<Full<Bytes>> {
-    static URI: std::sync::LazyLock<Uri> = std::sync::LazyLock::new(|| {
-        Uri::from_static("https://dataverse.test/api/data/v9.2/accounts")
-    });
-    static HEADERS: [(HeaderName, HeaderValue); 4] = [
-        (http::header::ACCEPT, HeaderValue::from_static("application/json")),
-        (http::header::IF_NONE_MATCH, HeaderValue::from_static("null")),
-        (HeaderName::from_static("odata-version"), HeaderValue::from_static("4.0")),
-        (HeaderName::from_static("odata-maxversion"), HeaderValue::from_static("4.0")),
-    ];
-    let mut request = Request::new(Full::default());
-    *request.uri_mut() = URI.clone();
-    request.headers_mut().extend(HEADERS.iter().cloned());
-    request
+    let mut request =
+        Request::get(Uri::from_static("https://dataverse.test/api/data/v9.2/accounts"));
+    for (name, value) in [
+        ("accept", "application/json"),
+        ("if-none-match", "null"),
+        ("odata-version", "4.0"),
+        ("odata-maxversion", "4.0"),
+    ] {
+        request = request.header(HeaderName::from_static(name), HeaderValue::from_static(value));
+    }
+    request.body(Full::default()).unwrap()
 }

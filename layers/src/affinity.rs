@@ -82,10 +82,12 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Future>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_unready)
     }
 
+    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         if request.headers().contains_key(COOKIE) {
             rewrite(request.headers_mut(), COOKIE, without_affinity);
@@ -113,6 +115,7 @@ where
 {
     type Output = Result<Response<B>, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut response = ready!(self.project().response.poll(cx)).map_err(Error::from_inner)?;
         if response.headers().contains_key(SET_COOKIE) {

@@ -41,6 +41,7 @@ struct Rest {
 
 impl Body {
     /// Wraps any body of [`Bytes`].
+    #[inline]
     pub fn new<B>(body: B) -> Self
     where
         B: http_body::Body<Data = Bytes> + Send + 'static,
@@ -60,6 +61,7 @@ impl Body {
     }
 
     /// A body of no bytes.
+    #[inline]
     pub fn empty() -> Self {
         Self::default()
     }
@@ -94,6 +96,7 @@ impl Body {
     }
 
     /// Whether some of the body has yet to be read from its source.
+    #[inline]
     pub(crate) fn is_streaming(&self) -> bool {
         self.rest.as_ref().is_some_and(|rest| rest.stream.is_some())
     }
@@ -123,6 +126,7 @@ impl Body {
     }
 
     /// A copy, if the whole body is in memory.
+    #[inline]
     pub(crate) fn try_clone(&self) -> Option<Self> {
         let mut copy = Self::from(self.prefix.clone());
         if let Some(rest) = &self.rest {
@@ -162,6 +166,7 @@ impl http_body::Body for Body {
         Poll::Ready(frame)
     }
 
+    #[inline]
     fn is_end_stream(&self) -> bool {
         self.prefix.is_empty() && self.rest.as_deref().is_none_or(Rest::is_over)
     }

@@ -10,7 +10,7 @@ use crate::{
     receipt::Setback,
 };
 use bytes::Bytes;
-use http::{Request, Response, Uri};
+use http::{Request, Response, uri::PathAndQuery};
 use pin_project_lite::pin_project;
 use std::{
     pin::Pin,
@@ -48,7 +48,7 @@ pin_project! {
 struct Trip {
     claim: Claim,
     alarm: Alarm,
-    uri: Uri,
+    target: Option<PathAndQuery>,
     observer: Option<Observer>,
     hold_slot: bool,
 }
@@ -57,6 +57,7 @@ impl<S, B> Admit<S, B>
 where
     S: Service<Request<B>>,
 {
+    #[inline]
     pub(crate) fn new(queue: Arc<QueueHandle>, service: S, request: Request<B>) -> Self {
         let observer = request.extensions().get::<Observer>().cloned();
         if let Some(observer) = &observer {
@@ -65,7 +66,7 @@ where
         let trip = Trip {
             claim: Claim::new(queue),
             alarm: Alarm::default(),
-            uri: request.uri().clone(),
+            target: request.uri().path_and_query().cloned(),
             observer,
             hold_slot: request.extensions().get::<HoldSlot>().is_some(),
         };
@@ -111,7 +112,8 @@ where
                         Poll::Pending => Err(ready!(trip.poll_timeout(cx))),
                     };
                     let classifier = &trip.claim.queue.settings.classifier;
-                    match Classifying::start(result, &trip.uri, classifier) {
+                    let path = trip.target.as_ref().map_or("", PathAndQuery::path);
+                    match Classifying::start(result, path, classifier) {
                         Classifying::Done(classified) => break classified,
                         Classifying::Peeking(classified) => {
                             this.step.set(Step::Peeking { classified })
@@ -142,6 +144,7 @@ impl Trip {
         }
     }
 
+    #[inline]
     fn ending(&self, Classified { result, verdict }: &Classified) -> Ending {
         let failed = matches!(verdict, Some(Verdict::Failed | Verdict::Unreachable));
         match result {
@@ -162,6 +165,7 @@ impl Trip {
         }
     }
 
+    #[inline]
     fn finish(&mut self, classified: Classified) -> Result<Response<Body>, Error> {
         let ending = self.ending(&classified);
         let Classified { mut result, verdict } = classified;

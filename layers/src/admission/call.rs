@@ -40,6 +40,7 @@ pub(super) struct Terms {
 }
 
 impl Terms {
+    #[inline]
     pub(super) fn of(extensions: &Extensions) -> Self {
         if extensions.is_empty() {
             return Self::default();

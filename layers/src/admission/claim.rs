@@ -33,6 +33,7 @@ impl Claim {
 
     /// Enters the queue on the first poll, and puts a ticket in `request` once it is admitted.
     /// Returns the attempt's span.
+    #[inline]
     pub(super) fn poll_admitted<B>(
         &mut self,
         request: &mut Request<B>,
@@ -64,6 +65,7 @@ impl Claim {
     }
 
     /// Also returns the claim that owns the slot from here on, if it is kept for the body.
+    #[inline]
     pub(super) fn finish(&mut self, ending: Ending) -> Option<(Account, Option<Self>)> {
         let entry = self.entry.take()?;
         let draining = ending.keep == Some(Phase::Draining);
@@ -75,6 +77,7 @@ impl Claim {
 }
 
 impl Drop for Claim {
+    #[inline]
     fn drop(&mut self) {
         if let Some((key, _)) = self.entry {
             self.queue.pool.0.with(|state| state.leave(key));
@@ -121,6 +124,7 @@ impl Ticket {
     }
 
     /// Moves the identity's token into `headers`. Returns whether there is one.
+    #[inline]
     pub(crate) fn authorize(&mut self, headers: &mut HeaderMap) -> bool {
         if let Some(token) = self.token.take() {
             headers.insert(header::AUTHORIZATION, token);
@@ -129,10 +133,12 @@ impl Ticket {
         self.authorized
     }
 
+    #[inline]
     pub(super) fn covers(&self, gate: &GateHandle) -> bool {
         self.is_for_pool_of(gate) && self.gates.contains(&gate.key)
     }
 
+    #[inline]
     fn is_for_pool_of(&self, gate: &GateHandle) -> bool {
         Arc::ptr_eq(&self.queue.pool.0, &gate.pool.0)
     }

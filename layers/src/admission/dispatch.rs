@@ -38,8 +38,11 @@ impl State {
         if is_new && queue.line.len() == 0 {
             queue.stall_logged = false;
         }
-        self.join_line(key, LaneKey { priority, route }, place, None);
-        if !nobody_ahead {
+        let lane = LaneKey { priority, route };
+        // Whatever stops the rest of a lane stops a new request too; one that is back has freed a slot.
+        let is_stuck = nobody_ahead || (is_new && queue.line.has(lane));
+        self.join_line(key, lane, place, None);
+        if !is_stuck {
             self.dispatch();
         }
         self.review_newcomer(key, is_new);
@@ -111,37 +114,39 @@ impl State {
         wanted: impl Fn(&Line, IdentityId) -> bool,
     ) {
         self.open.clear();
-        for identity in self.identities.ids() {
-            if !wanted(&self.queues[queue].line, identity) {
-                continue;
-            }
-            match self.poll_identity(queue, identity, priority) {
-                Ok(()) => self.open.push(identity),
+        let (queue, now) = (&self.queues[queue], self.cx.now);
+        for id in self.identities.ids().filter(|&id| wanted(&queue.line, id)) {
+            // The first obstacle is enough: the others are looked at when it has gone.
+            let state = self.identities.poll_in_service(id, now).and_then(|()| {
+                let identity = &mut self.identities[id];
+                identity.poll_pause(queue.settings.pause_cap, now)?;
+                identity.limit = None;
+                queue
+                    .gates
+                    .iter()
+                    .try_for_each(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx))
+            });
+            match state {
+                Ok(()) => self.open.push(id),
                 Err(Closed { recheck: Some(at), .. }) => self.cx.wake_at(at),
                 Err(_) => {}
             }
         }
     }
 
-    #[inline]
+    /// All that keeps an identity from taking a request.
     pub(super) fn poll_identity(
         &mut self,
         queue: QueueKey,
         id: IdentityId,
         priority: Priority,
     ) -> Result<(), Closed> {
-        let now = self.cx.now;
-        self.identities.poll_in_service(id, now)?;
-        let queue = &self.queues[queue];
-        let identity = &mut self.identities[id];
-        identity.limit = None;
-        let mut state = identity.poll_pause(queue.settings.pause_cap, now);
-        for &gate in &queue.gates {
-            if let Err(closed) = self.gates[gate].poll(identity, priority, &mut self.cx) {
-                state = Err(state.err().map_or(closed, |other| other.and(closed)));
-            }
-        }
-        state
+        self.identities.poll_in_service(id, self.cx.now)?;
+        let (queue, identity) = (&self.queues[queue], &mut self.identities[id]);
+        let pause = identity.poll_pause(queue.settings.pause_cap, self.cx.now);
+        let gates =
+            queue.gates.iter().map(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx));
+        gates.chain([pause]).filter_map(Result::err).reduce(Closed::and).map_or(Ok(()), Err)
     }
 
     /// Admits a call on one of the identities in `self.open`.

@@ -20,7 +20,9 @@ pub(crate) struct Gated<S> {
     post: Arc<Post>,
 }
 
+/// Aligned like [`QueueHandle`], and for the same reason.
 #[derive(Debug)]
+#[repr(align(128))]
 struct Post {
     gate: Arc<GateHandle>,
     /// For requests that no balancer has admitted. It belongs to the service and not the layer,
@@ -47,10 +49,12 @@ where
     type Error = Error;
     type Future = GateFuture<S::Future>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_unready)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let ticket = request.extensions().get::<Ticket>();
         let path = match ticket.is_some_and(|ticket| ticket.covers(&self.post.gate)) {
@@ -124,6 +128,7 @@ where
 {
     type Output = Result<Response<Body>, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().path.project() {
             PathProj::Covered { response } => response
@@ -162,6 +167,7 @@ macro_rules! gate_service {
             type Error = $crate::Error;
             type Future = $crate::GateFuture<$future>;
 
+            #[inline]
             fn poll_ready(
                 &mut self,
                 cx: &mut std::task::Context<'_>,
@@ -169,6 +175,7 @@ macro_rules! gate_service {
                 self.0.poll_ready(cx)
             }
 
+            #[inline]
             fn call(&mut self, request: http::Request<B>) -> Self::Future {
                 self.0.call(request)
             }

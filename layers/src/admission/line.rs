@@ -135,6 +135,10 @@ impl Line {
             .flatten()
     }
 
+    pub(super) fn has(&self, lane: LaneKey) -> bool {
+        self.lane_index(lane).is_some()
+    }
+
     /// Whether some request of this priority could be served by `identity`.
     pub(super) fn wants(&self, priority: Priority, identity: IdentityId) -> bool {
         self.lanes.iter().any(|(key, _)| key.priority == priority && key.route.allows(identity))

@@ -70,7 +70,12 @@ impl State {
         let Call { queue, stage: Stage::Waiting { lane, .. }, .. } = self.calls[key] else {
             return;
         };
-        let outlook = self.outlook(queue, lane);
+        // One identity that is merely full is reason enough for a new request to wait.
+        let patient =
+            is_new && self.queues[queue].settings.when_unavailable == WhenUnavailable::Wait;
+        let outlook = self.outlook_until(queue, lane, |so_far| {
+            patient && so_far.reason <= Some(Reason::Full) && so_far.not_before.is_none()
+        });
         let queue = &self.queues[queue];
         // An import that fills the line does not shut live traffic out.
         let waiting = match lane.priority {
@@ -131,6 +136,15 @@ impl State {
     }
 
     fn outlook(&mut self, queue: QueueKey, lane: LaneKey) -> Outlook {
+        self.outlook_until(queue, lane, |_| false)
+    }
+
+    fn outlook_until(
+        &mut self,
+        queue: QueueKey,
+        lane: LaneKey,
+        is_enough: impl Fn(&Outlook) -> bool,
+    ) -> Outlook {
         let mut outlook =
             Outlook { reason: None, not_before: None, last_answer: None, binding: true };
         for id in self.identities.ids().filter(|&id| lane.route.allows(id)) {
@@ -148,6 +162,9 @@ impl State {
                 last_answer: outlook.last_answer.max(self.identities[id].last_answer),
                 binding: outlook.binding && binding,
             };
+            if is_enough(&outlook) {
+                break;
+            }
         }
         outlook
     }

@@ -42,6 +42,9 @@ impl Default for Settings {
 }
 
 /// Owns a queue that lives under its pool's lock.
+///
+/// Aligned so that reading it does not contend with its `Arc`'s count, which every request writes.
+#[repr(align(128))]
 pub(crate) struct QueueHandle {
     pub(crate) pool: Pool,
     pub(super) key: QueueKey,

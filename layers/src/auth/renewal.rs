@@ -71,7 +71,7 @@ async fn check(token: Token, environment: &Environment) -> Renewed {
         return Renewed::Checked(token, None);
     };
     let classifier: Arc<dyn Classify> = Arc::new(DataverseClassifier);
-    match Classifying::start(result, &uri, &classifier).finish().await.verdict {
+    match Classifying::start(result, uri.path(), &classifier).finish().await.verdict {
         Some(Verdict::Unauthorized) => Renewed::Rejected(TokenError::permanent(
             "Dataverse refuses its fresh tokens (401); check that the credential is for this \
              environment's tenant and URL",

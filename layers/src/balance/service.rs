@@ -33,10 +33,12 @@ where
     type Error = Error;
     type Future = ResponseFuture<S, B>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_unready)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let unready = self.inner.clone();
         let ready = mem::replace(&mut self.inner, unready);
@@ -64,6 +66,7 @@ where
 {
     type Output = Result<Response<Body>, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admit.poll(cx)
     }

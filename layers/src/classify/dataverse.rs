@@ -55,7 +55,7 @@ fn throttle(reply: &Reply<'_>) -> Throttle {
         REQUEST_LIMIT => ThrottleKind::Requests,
         EXECUTION_TIME_LIMIT => ThrottleKind::ExecutionTime,
         CONCURRENCY_LIMIT => ThrottleKind::Concurrency,
-        0 if !is_search(reply.uri.path()) => ThrottleKind::Unspecified,
+        0 if !is_search(reply.path) => ThrottleKind::Unspecified,
         _ => ThrottleKind::Operation,
     };
     let partial = is_multipart(reply.headers);

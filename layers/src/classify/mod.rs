@@ -38,7 +38,7 @@ pub(crate) use peek::{Classified, Classifying};
 pub use retry_after::retry_after;
 
 use crate::{Delivery, Error, ErrorKind};
-use http::{HeaderMap, StatusCode, Uri};
+use http::{HeaderMap, StatusCode};
 use std::{error::Error as StdError, io, time::Duration};
 
 /// Reads the replies of an API.
@@ -63,8 +63,8 @@ pub trait Classify: Send + Sync + 'static {
 /// A response, as a classifier sees it.
 #[non_exhaustive]
 pub struct Reply<'a> {
-    /// The URI of the request.
-    pub uri: &'a Uri,
+    /// The path of the request.
+    pub path: &'a str,
     /// The status.
     pub status: StatusCode,
     /// The headers.

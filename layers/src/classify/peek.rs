@@ -4,7 +4,7 @@ use super::{Classify, Reply, Verdict};
 use crate::{Body, Error, environment::BoxFuture};
 use bytes::{Bytes, BytesMut};
 use flate2::read::{GzDecoder, ZlibDecoder};
-use http::{HeaderMap, Response, Uri, header};
+use http::{HeaderMap, Response, header};
 use std::{borrow::Cow, io::Read, sync::Arc, time::Duration};
 
 const PREFIX: usize = 64 * 1024;
@@ -25,9 +25,10 @@ pub(crate) enum Classifying {
 }
 
 impl Classifying {
+    #[inline]
     pub(crate) fn start(
         result: Result<Response<Body>, Error>,
-        uri: &Uri,
+        path: &str,
         classifier: &Arc<dyn Classify>,
     ) -> Self {
         match result {
@@ -36,14 +37,14 @@ impl Classifying {
                 Self::Done(Classified { result: Err(error), verdict })
             }
             Ok(response) if response.status().as_u16() < 400 => {
-                Self::Done(judge(response, &[], uri, &**classifier))
+                Self::Done(judge(response, &[], path, &**classifier))
             }
             Ok(mut response) => {
-                let (uri, classifier) = (uri.clone(), classifier.clone());
+                let (path, classifier) = (path.to_owned(), classifier.clone());
                 Self::Peeking(Box::pin(async move {
                     let prefix = peek(response.body_mut()).await;
                     let text = decode(&prefix, response.headers());
-                    judge(response, &text, &uri, &*classifier)
+                    judge(response, &text, &path, &*classifier)
                 }))
             }
         }
@@ -57,13 +58,14 @@ impl Classifying {
     }
 }
 
+#[inline]
 fn judge(
     response: Response<Body>,
     body: &[u8],
-    uri: &Uri,
+    path: &str,
     classifier: &dyn Classify,
 ) -> Classified {
-    let reply = Reply { uri, status: response.status(), headers: response.headers(), body };
+    let reply = Reply { path, status: response.status(), headers: response.headers(), body };
     Classified { verdict: Some(classifier.response(&reply)), result: Ok(response) }
 }
 

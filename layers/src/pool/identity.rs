@@ -87,6 +87,7 @@ impl Identity {
         self.pause = Some(Rest::new(until, self.pause.take(), cx));
     }
 
+    #[inline]
     pub(crate) fn poll_pause(&self, cap: Option<Duration>, now: Instant) -> Result<(), Closed> {
         (self.pause.as_ref()).map_or(Ok(()), |pause| pause.poll(Reason::Paused, cap, now))
     }
@@ -328,6 +329,7 @@ impl<T> PerIdentity<T> {
         Self(Vec::new())
     }
 
+    #[inline]
     pub(crate) fn get(&self, id: IdentityId) -> Option<&T> {
         self.0.get(id.0)?.as_ref()
     }

@@ -15,10 +15,14 @@ use tokio::{runtime::Handle, sync::Notify, time::Instant};
 pub(crate) struct Shared {
     pub(crate) environment: Option<Environment>,
     pub(crate) retry_budget: RetryBudget,
-    locked: Mutex<Locked>,
+    locked: Aligned<Mutex<Locked>>,
     changed: Notify,
     alarm_moved: Arc<Notify>,
 }
+
+/// Aligned so that writing it does not contend with reading the rest of [`Shared`].
+#[repr(align(128))]
+struct Aligned<T>(T);
 
 struct Locked {
     state: State,
@@ -41,16 +45,17 @@ impl Shared {
         Arc::new(Self {
             environment,
             retry_budget: RetryBudget::new(),
-            locked: Mutex::new(Locked { state: State::new(Instant::now()), timer: None }),
+            locked: Aligned(Mutex::new(Locked { state: State::new(Instant::now()), timer: None })),
             changed: Notify::new(),
             alarm_moved: Arc::default(),
         })
     }
 
     /// Brings the state up to the present, runs `f` on it, and carries out what it asked for.
+    #[inline]
     pub(crate) fn with<R>(self: &Arc<Self>, f: impl FnOnce(&mut State) -> R) -> R {
         let now = Instant::now();
-        let mut locked = self.locked.lock();
+        let mut locked = self.locked.0.lock();
         locked.state.advance(now);
         let result = f(&mut locked.state);
 
@@ -108,6 +113,7 @@ impl Drop for Shared {
 }
 
 impl Effects {
+    #[inline]
     fn is_empty(&self) -> bool {
         self.wakers.is_empty() && self.jobs.is_empty() && !self.alarm_moved && !self.changed
     }
@@ -128,7 +134,7 @@ impl Timer {
     fn next_alarm(&mut self) -> Option<Instant> {
         let pool = self.pool.upgrade()?;
         pool.with(|_| ());
-        let mut locked = pool.locked.lock();
+        let mut locked = pool.locked.0.lock();
         let alarm = locked.state.cx.alarm();
         if alarm.is_none() {
             locked.timer = None;
@@ -143,7 +149,7 @@ impl Timer {
 impl Drop for Timer {
     fn drop(&mut self) {
         let Some(pool) = self.pool.upgrade() else { return };
-        let mut locked = pool.locked.lock();
+        let mut locked = pool.locked.0.lock();
         locked.timer = None;
         let waiters: Vec<Waker> = locked.state.wakers().cloned().collect();
         drop(locked);

@@ -16,6 +16,7 @@ impl RetryBudget {
         Self(AtomicU32::new(FULL))
     }
 
+    #[inline]
     pub(crate) fn deposit(&self) {
         let _ = self.0.fetch_update(Relaxed, Relaxed, |left| (left < FULL).then_some(left + 1));
     }

@@ -5,7 +5,7 @@ use bytes::BytesMut;
 use http_body::Body as _;
 use std::{
     sync::Arc,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -39,11 +39,11 @@ impl Buffers {
 
     /// Returns whether there is no more to do for `body`: it is too large to buffer, or it is one
     /// piece that the caller had in memory already, which costs nothing to keep.
-    pub(super) fn is_settled(&self, body: &mut Body, cx: &mut Context<'_>) -> bool {
-        if !body.is_streaming() || body.size_hint().lower() > self.per_request as u64 {
+    pub(super) fn is_settled(&self, body: &mut Body) -> bool {
+        if body.size_hint().lower() > self.per_request as u64 {
             return true;
         }
-        if let Poll::Ready(Some(data)) = body.poll_data(cx) {
+        if let Poll::Ready(Some(data)) = body.poll_data(&mut Context::from_waker(Waker::noop())) {
             body.unread(data);
         }
         body.as_bytes().is_some()

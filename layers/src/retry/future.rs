@@ -2,6 +2,7 @@ use super::{
     buffer::Reservation,
     layer::Settings,
     policy::{History, Outcome, Sequel},
+    service::Shared,
 };
 use crate::{
     Body, Error, Receipt, Ticket, WaitLimit,
@@ -21,6 +22,9 @@ use std::{
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 
+const BELOW_ADMISSION: &str = "ThrottleRetryLayer would replay on a slot that is taken already; \
+    put it outside the balancer, breaker, limit, budget and auth layers";
+
 pin_project! {
     /// The response future of [`ThrottleRetry`](super::ThrottleRetry).
     pub struct ResponseFuture<S>
@@ -28,29 +32,28 @@ pin_project! {
         S: Service<Request<Body>>,
     {
         #[pin]
-        step: Step<S::Future>,
-        service: S,
+        step: Step<S, S::Future>,
+        shared: Arc<Shared<S>>,
         call: Call,
     }
 }
 
 pin_project! {
     #[project = StepProj]
-    enum Step<F> {
-        // The service has been polled ready.
-        Start,
-        Buffering { body: BoxFuture<Result<(Body, Reservation), Error>> },
+    enum Step<S, F> {
+        Misplaced,
+        // `service` has been polled ready.
+        Buffering { body: BoxFuture<Result<(Body, Reservation), Error>>, service: S },
         Sent { #[pin] response: F },
         Peeking { classified: BoxFuture<Classified> },
         Waiting { sequel: BoxFuture<Sequel>, since: Instant, receipt: Box<Receipt> },
-        Readying,
+        Readying { service: S },
         Done,
     }
 }
 
 struct Call {
     request: Request<Body>,
-    settings: Arc<Settings>,
     /// False once a body that could not be buffered has been sent.
     replayable: bool,
     reservation: Reservation,
@@ -60,50 +63,52 @@ struct Call {
     observed: Option<(Observer, Instant)>,
 }
 
-impl<S: Service<Request<Body>>> ResponseFuture<S> {
-    pub(super) fn new(service: S, request: Request<Body>, settings: Arc<Settings>) -> Self {
-        let call = Call {
+impl<S: Service<Request<Body>> + Clone> ResponseFuture<S> {
+    #[inline]
+    pub(super) fn new(ready: &mut S, request: Request<Body>, shared: Arc<Shared<S>>) -> Self {
+        let mut call = Call {
             request,
-            settings,
             replayable: true,
             reservation: Reservation::default(),
             history: None,
             observed: None,
         };
-        Self { step: Step::Start, service, call }
+        let buffers = &shared.settings.buffers;
+        let step = if call.request.extensions().get::<Ticket>().is_some() {
+            Step::Misplaced
+        } else if !call.request.body().is_streaming() || buffers.is_settled(call.request.body_mut())
+        {
+            Step::Sent { response: ready.call(call.next_attempt()) }
+        } else {
+            let limit = WaitLimit::of(call.request.extensions());
+            let body = Box::pin(buffers.clone().fill(mem::take(call.request.body_mut()), limit));
+            let unready = ready.clone();
+            Step::Buffering { body, service: mem::replace(ready, unready) }
+        };
+        Self { step, shared, call }
     }
 }
 
 impl<S, ResBody> Future for ResponseFuture<S>
 where
-    S: Service<Request<Body>, Response = Response<ResBody>>,
+    S: Service<Request<Body>, Response = Response<ResBody>> + Clone,
     S::Error: Into<BoxError>,
     ResBody: http_body::Body<Data = Bytes> + Send + 'static,
     ResBody::Error: Into<BoxError>,
 {
-    type Output = Result<Response<Body>, Error>;
+    type Output = Outcome;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
         let mut this = self.project();
-        let (service, call) = (this.service, this.call);
+        let (shared, call) = (&**this.shared, this.call);
         let outcome = loop {
-            let (outcome, verdict) = match this.step.as_mut().project() {
-                StepProj::Start => {
-                    if call.request.extensions().get::<Ticket>().is_some() {
-                        break Err(Error::misconfigured(BELOW_ADMISSION));
-                    }
-                    match call.start_buffering(cx) {
-                        Some(body) => this.step.set(Step::Buffering { body }),
-                        None => this
-                            .step
-                            .set(Step::Sent { response: service.call(call.next_attempt()) }),
-                    }
-                    continue;
-                }
-                StepProj::Buffering { body } => match ready!(body.as_mut().poll(cx)) {
+            let outcome = match this.step.as_mut().project() {
+                StepProj::Misplaced => break Err(Error::misconfigured(BELOW_ADMISSION)),
+                StepProj::Buffering { body, service } => match ready!(body.as_mut().poll(cx)) {
                     Ok(buffered) => {
                         (*call.request.body_mut(), call.reservation) = buffered;
-                        this.step.set(Step::Sent { response: service.call(call.next_attempt()) });
+                        let response = service.call(call.next_attempt());
+                        this.step.set(Step::Sent { response });
                         continue;
                     }
                     Err(error) => break Err(error),
@@ -112,29 +117,25 @@ where
                     let outcome = ready!(response.poll(cx))
                         .map(|response| response.map(Body::new))
                         .map_err(Error::from_inner);
-                    let receipt = match &outcome {
-                        Ok(response) => response.extensions().get::<Receipt>(),
-                        Err(error) => error.receipt(),
-                    };
-                    match receipt.map(|receipt| receipt.verdict) {
-                        Some(verdict) if verdict.is_some() || outcome.is_err() => {
-                            (outcome, verdict)
-                        }
-                        _ => match Classifying::start(
-                            outcome,
-                            call.request.uri(),
-                            &call.settings.classifier,
-                        ) {
-                            Classifying::Done(classified) => call.write_receipt(classified),
-                            Classifying::Peeking(classified) => {
-                                this.step.set(Step::Peeking { classified });
-                                continue;
+                    match verdict_below(&outcome) {
+                        Some(Some(Verdict::Answered)) if call.history.is_none() => break outcome,
+                        Some(_) => outcome,
+                        None => {
+                            let path = call.request.uri().path();
+                            match Classifying::start(outcome, path, &shared.settings.classifier) {
+                                Classifying::Done(classified) => {
+                                    call.write_receipt(classified, &shared.settings)
+                                }
+                                Classifying::Peeking(classified) => {
+                                    this.step.set(Step::Peeking { classified });
+                                    continue;
+                                }
                             }
-                        },
+                        }
                     }
                 }
                 StepProj::Peeking { classified } => {
-                    call.write_receipt(ready!(classified.as_mut().poll(cx)))
+                    call.write_receipt(ready!(classified.as_mut().poll(cx)), &shared.settings)
                 }
                 StepProj::Waiting { sequel, since, receipt } => {
                     let sequel = ready!(sequel.as_mut().poll(cx));
@@ -142,22 +143,20 @@ where
                     if !history.resume(sequel, since.elapsed(), receipt, &mut call.request) {
                         break call.conclude();
                     }
-                    this.step.set(Step::Readying);
+                    this.step.set(Step::Readying { service: shared.prototype.lock().clone() });
                     continue;
                 }
-                StepProj::Readying => match ready!(service.poll_ready(cx)) {
+                StepProj::Readying { service } => match ready!(service.poll_ready(cx)) {
                     Ok(()) => {
-                        this.step.set(Step::Sent { response: service.call(call.next_attempt()) });
+                        let response = service.call(call.next_attempt());
+                        this.step.set(Step::Sent { response });
                         continue;
                     }
-                    Err(error) => (Err(Error::from_unready(error)), None),
+                    Err(error) => Err(Error::from_unready(error)),
                 },
                 StepProj::Done => panic!("polled after completion"),
             };
-            if verdict == Some(Verdict::Answered) && call.history.is_none() {
-                break outcome;
-            }
-            match call.follow_up(outcome) {
+            match call.follow_up(outcome, &shared.settings) {
                 Some(waiting) => this.step.set(waiting),
                 None => break call.conclude(),
             }
@@ -168,19 +167,18 @@ where
     }
 }
 
-impl Call {
-    fn start_buffering(
-        &mut self,
-        cx: &mut Context<'_>,
-    ) -> Option<BoxFuture<Result<(Body, Reservation), Error>>> {
-        let buffers = &self.settings.buffers;
-        if buffers.is_settled(self.request.body_mut(), cx) {
-            return None;
-        }
-        let limit = WaitLimit::of(self.request.extensions());
-        Some(Box::pin(buffers.clone().fill(mem::take(self.request.body_mut()), limit)))
+/// What an admitter made of the attempt, if there is one below. It has no verdict on a request
+/// that it refused.
+#[inline]
+fn verdict_below(outcome: &Outcome) -> Option<Option<Verdict>> {
+    match outcome {
+        Ok(response) => response.extensions().get::<Receipt>()?.verdict.map(Some),
+        Err(error) => error.pool().and(error.receipt()).map(|receipt| receipt.verdict),
     }
+}
 
+impl Call {
+    #[inline]
     fn next_attempt(&mut self) -> Request<Body> {
         let original = &mut self.request;
         let body = original.body().try_clone().unwrap_or_else(|| {
@@ -191,9 +189,14 @@ impl Call {
         *attempt.method_mut() = original.method().clone();
         *attempt.uri_mut() = original.uri().clone();
         *attempt.version_mut() = original.version();
-        *attempt.headers_mut() = original.headers().clone();
-        *attempt.extensions_mut() = original.extensions().clone();
-        self.observed = original.extensions().get().map(|o: &Observer| (o.clone(), Instant::now()));
+        // The original has room for the token; a clone would have to grow.
+        let kept = original.headers().clone();
+        *attempt.headers_mut() = mem::replace(original.headers_mut(), kept);
+        if !original.extensions().is_empty() {
+            *attempt.extensions_mut() = original.extensions().clone();
+            self.observed =
+                original.extensions().get().map(|o: &Observer| (o.clone(), Instant::now()));
+        }
         attempt
     }
 
@@ -201,28 +204,29 @@ impl Call {
     fn write_receipt(
         &self,
         Classified { mut result, verdict }: Classified,
-    ) -> (Outcome, Option<Verdict>) {
+        settings: &Settings,
+    ) -> Outcome {
         let receipt = Receipt::of(&mut result);
         (receipt.verdict, receipt.attempts) = (verdict, verdict.is_some().into());
         if verdict == Some(Verdict::Answered) {
-            self.settings.budget.deposit();
+            settings.budget.deposit();
         }
         if let Some((observer, sent)) = &self.observed {
             let attempt = verdict.map(|verdict| (verdict, sent.elapsed()));
             observer.0.attempted(Observation { identity: None, waited: None, attempt });
         }
-        (result, verdict)
+        result
     }
 
     /// The wait before the next attempt, if there may be one.
     #[cold]
-    fn follow_up<F>(&mut self, outcome: Outcome) -> Option<Step<F>> {
+    fn follow_up<S, F>(&mut self, outcome: Outcome, settings: &Settings) -> Option<Step<S, F>> {
         let history = self.history.get_or_insert_with(History::boxed);
         let receipt = history.record(outcome, &self.request);
         if !self.replayable {
             return None;
         }
-        let plan = history.plan(&receipt, &self.request, &self.settings)?;
+        let plan = history.plan(&receipt, &self.request, settings)?;
         let sequel = Box::pin(history.wait(plan, &receipt, &self.request));
         Some(Step::Waiting { sequel, since: Instant::now(), receipt: Box::new(receipt) })
     }
@@ -238,6 +242,3 @@ impl<S: Service<Request<Body>>> fmt::Debug for ResponseFuture<S> {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
     }
 }
-
-const BELOW_ADMISSION: &str = "ThrottleRetryLayer would replay on a slot that is taken already; \
-    put it outside the balancer, breaker, limit, budget and auth layers";

@@ -76,11 +76,11 @@ impl Default for ThrottleRetryLayer {
     }
 }
 
-impl<S> Layer<S> for ThrottleRetryLayer {
+impl<S: Clone> Layer<S> for ThrottleRetryLayer {
     type Service = ThrottleRetry<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        ThrottleRetry { inner, settings: self.settings.clone() }
+        ThrottleRetry::new(inner, self.settings.clone())
     }
 }
 

@@ -2,8 +2,8 @@ use super::{ResponseFuture, layer::Settings};
 use crate::{Body, Error};
 use bytes::Bytes;
 use http::{Request, Response};
+use parking_lot::Mutex;
 use std::{
-    mem,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -12,8 +12,22 @@ use tower::{BoxError, Service};
 /// Sends a request again when that is safe and can help. See the [module docs](super).
 #[derive(Clone, Debug)]
 pub struct ThrottleRetry<S> {
-    pub(super) inner: S,
+    inner: S,
+    shared: Arc<Shared<S>>,
+}
+
+/// What a replay needs. A request that is answered at once never clones the inner service.
+#[derive(Debug)]
+pub(super) struct Shared<S> {
     pub(super) settings: Arc<Settings>,
+    /// The mutex spares `S` from having to be `Sync`.
+    pub(super) prototype: Mutex<S>,
+}
+
+impl<S: Clone> ThrottleRetry<S> {
+    pub(super) fn new(inner: S, settings: Arc<Settings>) -> Self {
+        Self { shared: Arc::new(Shared { settings, prototype: Mutex::new(inner.clone()) }), inner }
+    }
 }
 
 impl<S, B, ResBody> Service<Request<B>> for ThrottleRetry<S>
@@ -29,13 +43,13 @@ where
     type Error = Error;
     type Future = ResponseFuture<S>;
 
+    #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.inner.poll_ready(cx).map_err(Error::from_unready)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let unready = self.inner.clone();
-        let ready = mem::replace(&mut self.inner, unready);
-        ResponseFuture::new(ready, request.map(Body::new), self.settings.clone())
+        ResponseFuture::new(&mut self.inner, request.map(Body::new), self.shared.clone())
     }
 }
