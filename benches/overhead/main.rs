@@ -7,7 +7,7 @@ mod stacks;
 
 use bytes::Bytes;
 use clap::Parser;
-use http::{HeaderName, HeaderValue, Request, Response, Uri};
+use http::{HeaderName, HeaderValue, Request, Response, Uri, header};
 use http_body_util::Full;
 use stacks::Server;
 use std::{fmt::Debug, hint::black_box};
@@ -116,13 +116,12 @@ where
     let started = Instant::now();
     let mut tasks = JoinSet::new();
     for _ in 0..case.tasks {
-        let (mut stack, request) = (stack.clone(), request());
+        let (mut stack, uri) =
+            (stack.clone(), Uri::from_static("https://dataverse.test/api/data/v9.2/accounts"));
         tasks.spawn(async move {
             for _ in 0..REQUESTS / case.tasks {
                 let ready = stack.ready().await.unwrap();
-                assert!(
-                    black_box(ready.call(request.clone()).await.unwrap()).status().is_success()
-                );
+                assert!(black_box(ready.call(request(&uri)).await.unwrap()).status().is_success());
             }
         });
     }
@@ -130,16 +129,16 @@ where
     started.elapsed().as_nanos() as f64 / REQUESTS as f64
 }
 
-fn request() -> Request<Full<Bytes>> {
-    let mut request =
-        Request::get(Uri::from_static("https://dataverse.test/api/data/v9.2/accounts"));
-    for (name, value) in [
-        ("accept", "application/json"),
-        ("if-none-match", "null"),
-        ("odata-version", "4.0"),
-        ("odata-maxversion", "4.0"),
-    ] {
-        request = request.header(HeaderName::from_static(name), HeaderValue::from_static(value));
-    }
-    request.body(Full::default()).unwrap()
+fn request(uri: &Uri) -> Request<Full<Bytes>> {
+    let mut request = Request::new(Full::default());
+    *request.uri_mut() = uri.clone();
+    let headers = request.headers_mut();
+    headers.insert(header::ACCEPT, const { HeaderValue::from_static("application/json") });
+    headers.insert(header::IF_NONE_MATCH, const { HeaderValue::from_static("null") });
+    headers.insert(header::USER_AGENT, const { HeaderValue::from_static("benchmark") });
+    headers.insert(
+        const { HeaderName::from_static("odata-version") },
+        const { HeaderValue::from_static("4.0") },
+    );
+    request
 }

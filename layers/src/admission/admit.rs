@@ -1,10 +1,14 @@
 //! The future that takes one request through admission, sending and classification.
 
-use super::{Claim, QueueHandle, Ticket, call::Phase, claim::Alarm, state::Ending};
+use super::{
+    Claim, QueueHandle, Ticket,
+    call::Phase,
+    claim::{Alarm, Watch},
+    state::Ending,
+};
 use crate::{
     Body, Delivery, Error, ErrorKind, HoldSlot, Receipt,
-    classify::{Classified, Classifying, Signals, Verdict},
-    clock::after,
+    classify::{self, Classified, Signals, Verdict},
     environment::BoxFuture,
     observe::{Observation, Observer},
     receipt::Setback,
@@ -17,7 +21,7 @@ use std::{
     sync::Arc,
     task::{Context, Poll, ready},
 };
-use tokio::time::Instant;
+
 use tower::{BoxError, Service};
 use tracing::Span;
 
@@ -37,9 +41,9 @@ pin_project! {
     #[project_replace = StepOwned]
     enum Step<S, B, F> {
         // `service` has been polled ready.
-        Queued { service: S, request: Request<B> },
-        Sent { #[pin] response: F, span: Span },
-        Peeking { classified: BoxFuture<Classified> },
+        Queued { service: S, request: Request<B>, alarm: Alarm },
+        Sent { #[pin] response: F, span: Span, watch: Watch },
+        Classifying { classified: BoxFuture<Classified> },
         Done,
     }
 }
@@ -47,7 +51,6 @@ pin_project! {
 /// What is needed of the request after it has been handed on.
 struct Trip {
     claim: Claim,
-    alarm: Alarm,
     target: Option<PathAndQuery>,
     observer: Option<Observer>,
     hold_slot: bool,
@@ -65,12 +68,11 @@ where
         }
         let trip = Trip {
             claim: Claim::new(queue),
-            alarm: Alarm::default(),
             target: request.uri().path_and_query().cloned(),
             observer,
             hold_slot: request.extensions().get::<HoldSlot>().is_some(),
         };
-        Self { step: Step::Queued { service, request }, trip }
+        Self { step: Step::Queued { service, request, alarm: Alarm::default() }, trip }
     }
 }
 
@@ -86,99 +88,120 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let trip = this.trip;
-        let classified = loop {
+        loop {
             match this.step.as_mut().project() {
-                StepProj::Queued { request, .. } => {
+                StepProj::Queued { request, alarm, .. } => {
                     let admitted = match request.extensions().get::<Ticket>() {
-                        None => ready!(trip.claim.poll_admitted(request, &mut trip.alarm, cx)),
+                        None => ready!(trip.claim.poll_admitted(request, alarm, cx)),
                         Some(_) => Err(Error::misconfigured(ADMITTED_TWICE)),
                     };
-                    let span = match admitted {
-                        Ok(span) => span,
-                        Err(error) => break Classified { result: Err(error), verdict: None },
+                    let (span, watch) = match admitted {
+                        Ok(admitted) => admitted,
+                        Err(error) => {
+                            this.step.set(Step::Done);
+                            return Poll::Ready(Err(trip.fail(error, None)));
+                        }
                     };
-                    trip.alarm = Alarm::default();
-                    if let StepOwned::Queued { mut service, request } =
+                    if let StepOwned::Queued { mut service, request, .. } =
                         this.step.as_mut().project_replace(Step::Done)
                     {
-                        let response = span.in_scope(|| service.call(request));
-                        this.step.set(Step::Sent { response, span });
+                        let response = {
+                            let _entered = span.enter();
+                            service.call(request)
+                        };
+                        this.step.set(Step::Sent { response, span, watch });
                     }
                 }
-                StepProj::Sent { response, span } => {
-                    let result = match span.in_scope(|| response.poll(cx)) {
+                StepProj::Sent { response, span, watch } => {
+                    let entered = span.enter();
+                    let mut result = match response.poll(cx) {
                         Poll::Ready(Ok(response)) => Ok(response.map(Body::new)),
                         Poll::Ready(Err(error)) => Err(Error::from_inner(error)),
-                        Poll::Pending => Err(ready!(trip.poll_timeout(cx))),
+                        Poll::Pending => {
+                            ready!(trip.claim.poll_timeout(watch, cx));
+                            Err(trip.timed_out())
+                        }
                     };
+                    drop(entered);
                     let classifier = &trip.claim.queue.settings.classifier;
                     let path = trip.target.as_ref().map_or("", PathAndQuery::path);
-                    match Classifying::start(result, path, classifier) {
-                        Classifying::Done(classified) => break classified,
-                        Classifying::Peeking(classified) => {
-                            this.step.set(Step::Peeking { classified })
-                        }
+                    let verdict = classify::at_a_glance(&result, path, &**classifier);
+                    if let (Ok(response), Some(_)) = (&mut result, verdict) {
+                        this.step.set(Step::Done);
+                        trip.deliver(response, verdict);
+                        return Poll::Ready(result);
                     }
+                    this.step.set(Step::Classifying {
+                        classified: classify::in_full(result, path, classifier),
+                    });
                 }
-                StepProj::Peeking { classified } => break ready!(classified.as_mut().poll(cx)),
+                StepProj::Classifying { classified } => {
+                    let (mut result, verdict) = ready!(classified.as_mut().poll(cx));
+                    this.step.set(Step::Done);
+                    if let Ok(response) = &mut result {
+                        trip.deliver(response, verdict);
+                    }
+                    return Poll::Ready(result.map_err(|error| trip.fail(error, verdict)));
+                }
                 StepProj::Done => panic!("polled after completion"),
             }
-        };
-        this.step.set(Step::Done);
-        Poll::Ready(trip.finish(classified))
+        }
     }
 }
 
 impl Trip {
-    /// The time that a gate below keeps the request waiting does not count.
-    fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+    fn timed_out(&self) -> Error {
         let timeout = self.claim.queue.settings.attempt_timeout;
-        let mut start = None;
-        loop {
-            ready!(self.alarm.poll(cx, || after(start.unwrap_or_else(Instant::now), timeout)));
-            start = self.claim.sent_at();
-            if start.is_some_and(|sent| sent.elapsed() >= timeout) {
-                let message = format!("no response within {timeout:?}");
-                return Poll::Ready(Error::unknown(ErrorKind::TimedOut, message));
-            }
+        Error::unknown(ErrorKind::TimedOut, format!("no response within {timeout:?}"))
+    }
+
+    fn deliver(&mut self, response: &mut Response<Body>, verdict: Option<Verdict>) {
+        let keep = self.hold_slot && verdict == Some(Verdict::Answered);
+        let receipt = self.finish(Ending {
+            verdict,
+            signals: self.claim.queue.settings.classifier.signals(response.headers()),
+            failure: (verdict == Some(Verdict::Failed))
+                .then(|| format!("the server answered {}", response.status()).into()),
+            keep: keep.then_some(Phase::Draining),
+        });
+        if let Some(slot) = self.claim.take() {
+            response.body_mut().hold(slot);
         }
+        response.extensions_mut().insert(receipt);
+    }
+
+    #[cold]
+    fn fail(&mut self, mut error: Error, verdict: Option<Verdict>) -> Error {
+        let receipt = self.finish(Ending {
+            verdict,
+            signals: Signals::default(),
+            failure: verdict.map(|_| error.message().into()),
+            keep: (error.kind() == ErrorKind::TimedOut).then_some(Phase::Abandoned),
+        });
+        // An error from below a request that held no slot came before any sending.
+        if receipt.verdict.is_none() {
+            error = error.with_delivery(Delivery::NotSent);
+        }
+        if error.pool().is_none() {
+            error = error.with_pool(Arc::new(self.claim.queue.pool.snapshot()), None);
+        }
+        *error.receipt_mut() = receipt;
+        error
     }
 
     #[inline]
-    fn ending(&self, Classified { result, verdict }: &Classified) -> Ending {
-        let failed = matches!(verdict, Some(Verdict::Failed | Verdict::Unreachable));
-        match result {
-            Ok(response) => Ending {
-                verdict: *verdict,
-                signals: self.claim.queue.settings.classifier.signals(response.headers()),
-                failure: failed
-                    .then(|| format!("the server answered {}", response.status()).into()),
-                keep: (self.hold_slot && *verdict == Some(Verdict::Answered))
-                    .then_some(Phase::Draining),
-            },
-            Err(error) => Ending {
-                verdict: *verdict,
-                signals: Signals::default(),
-                failure: failed.then(|| error.message().into()),
-                keep: (error.kind() == ErrorKind::TimedOut).then_some(Phase::Abandoned),
-            },
-        }
-    }
-
-    #[inline]
-    fn finish(&mut self, classified: Classified) -> Result<Response<Body>, Error> {
-        let ending = self.ending(&classified);
-        let Classified { mut result, verdict } = classified;
-        let Some((account, kept)) = self.claim.finish(ending) else { return result };
-        let attempt = account.attempt.filter(|_| verdict.is_some());
-        let verdict = verdict.filter(|_| attempt.is_some());
+    fn finish(&mut self, ending: Ending) -> Receipt {
+        let verdict = ending.verdict;
+        let Some(account) = self.claim.finish(ending) else { return Receipt::new() };
+        let (identity, took) = account.attempt.filter(|_| verdict.is_some()).unzip();
+        let verdict = verdict.filter(|_| identity.is_some());
         let pool = &self.claim.queue.pool;
 
         if let Some(observer) = &self.observer {
             observer.0.attempted(Observation {
-                identity: attempt.as_ref().map(|(identity, _)| identity),
+                identity: identity.as_ref(),
                 waited: Some(account.waited),
-                attempt: verdict.zip(attempt.as_ref().map(|&(_, took)| took)),
+                attempt: verdict.zip(took),
             });
         }
         let setback = match verdict {
@@ -195,32 +218,8 @@ impl Trip {
                 unproven: account.unproven,
             })),
         };
-        let receipt = Receipt {
-            attempts: attempt.is_some().into(),
-            identity: attempt.map(|(identity, _)| identity),
-            waited: account.waited,
-            ids: None,
-            verdict,
-            setback,
-        };
-        match result {
-            Ok(ref mut response) => {
-                kept.into_iter().for_each(|slot| response.body_mut().hold(slot));
-                response.extensions_mut().insert(receipt);
-                result
-            }
-            Err(mut error) => {
-                // An error from below a request that held no slot came before any sending.
-                if verdict.is_none() {
-                    error = error.with_delivery(Delivery::NotSent);
-                }
-                if error.pool().is_none() {
-                    error = error.with_pool(Arc::new(pool.snapshot()), None);
-                }
-                *error.receipt_mut() = receipt;
-                Err(error)
-            }
-        }
+        let attempts = identity.is_some().into();
+        Receipt { identity, attempts, waited: account.waited, ids: None, verdict, setback }
     }
 }
 

@@ -66,6 +66,8 @@ pub(super) struct Call {
     /// Its place in line, once it has had one.
     pub(super) place: Option<Place>,
     pub(super) stage: Stage,
+    /// To be woken when the attempt times out.
+    pub(super) owner: Option<Waker>,
 }
 
 pub(super) enum Stage {

@@ -16,7 +16,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 use tokio::time::{Instant, Sleep};
 
@@ -32,14 +32,14 @@ impl Claim {
     }
 
     /// Enters the queue on the first poll, and puts a ticket in `request` once it is admitted.
-    /// Returns the attempt's span.
+    /// Returns the attempt's span, and the means to time it out.
     #[inline]
     pub(super) fn poll_admitted<B>(
         &mut self,
         request: &mut Request<B>,
         alarm: &mut Alarm,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<tracing::Span, Error>> {
+    ) -> Poll<Result<(tracing::Span, Watch), Error>> {
         let mut terms = self.entry.is_none().then(|| Terms::of(request.extensions()));
         let (queue, entry) = (&self.queue, &mut self.entry);
         let pass = ready!(poll_pass(&queue.pool, alarm, cx, |state| {
@@ -56,23 +56,48 @@ impl Claim {
             authorized: false,
             identity_read: AtomicBool::new(false),
         });
-        Poll::Ready(Ok(span))
+        Poll::Ready(Ok((span, Watch { not_before: pass.timeout, waker: None })))
     }
 
-    pub(super) fn sent_at(&self) -> Option<Instant> {
-        let (key, _) = self.entry?;
-        self.queue.pool.0.with(|state| state.sent_at(key))
-    }
-
-    /// Also returns the claim that owns the slot from here on, if it is kept for the body.
+    /// Resolves when the attempt has timed out. Time spent queued again at a gate does not count.
     #[inline]
-    pub(super) fn finish(&mut self, ending: Ending) -> Option<(Account, Option<Self>)> {
+    pub(super) fn poll_timeout(&mut self, watch: &mut Watch, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(waker) = &mut watch.waker else {
+            // This is the poll that admitted the call, so the pool has its waker.
+            watch.waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        if waker.will_wake(cx.waker()) && Instant::now() < watch.not_before {
+            return Poll::Pending;
+        }
+        waker.clone_from(cx.waker());
+        let Some((key, _)) = self.entry else { return Poll::Pending };
+        self.queue.pool.0.with(|state| {
+            state.calls[key].owner = Some(waker.clone());
+            match state.timeout_of(key) {
+                Some(at) if at <= state.cx.now => return Poll::Ready(()),
+                Some(at) => watch.not_before = at,
+                None => {}
+            }
+            Poll::Pending
+        })
+    }
+
+    /// Ends the attempt. The claim still owns the slot if that is kept for the body.
+    #[inline]
+    pub(super) fn finish(&mut self, ending: Ending) -> Option<Account> {
         let entry = self.entry.take()?;
         let draining = ending.keep == Some(Phase::Draining);
         let account = self.queue.pool.0.with(|state| state.finish(entry.0, ending));
-        let kept = (draining && account.attempt.is_some())
-            .then(|| Self { queue: self.queue.clone(), entry: Some(entry) });
-        Some((account, kept))
+        self.entry = (draining && account.attempt.is_some()).then_some(entry);
+        Some(account)
+    }
+
+    /// Moves whatever the claim owns to a new one.
+    #[inline]
+    pub(super) fn take(&mut self) -> Option<Self> {
+        let entry = self.entry.take()?;
+        Some(Self { queue: self.queue.clone(), entry: Some(entry) })
     }
 }
 
@@ -165,7 +190,7 @@ impl Ticket {
                 })
             })
         });
-        Pass { identity: self.identity, gates: self.gates, token: self.token } = pass.await?;
+        Pass { identity: self.identity, gates: self.gates, token: self.token, .. } = pass.await?;
         if self.authorized {
             self.authorize(headers);
         }
@@ -207,9 +232,15 @@ fn poll_pass(
             Some(Standing::Admitted(pass)) => return Poll::Ready(Ok(pass)),
             Some(Standing::Refused(error)) => return Poll::Ready(Err(error)),
             Some(Standing::Waiting { deadline: None }) => return Poll::Pending,
-            Some(Standing::Waiting { deadline: Some(at) }) => ready!(alarm.poll(cx, || at)),
+            Some(Standing::Waiting { deadline: Some(at) }) => ready!(alarm.poll(at, cx)),
         }
     }
+}
+
+/// What lets a future tell, without the lock, that its attempt has not timed out.
+pub(super) struct Watch {
+    not_before: Instant,
+    waker: Option<Waker>,
 }
 
 /// A timer that costs nothing until a future has to wait.
@@ -218,8 +249,8 @@ pub(super) struct Alarm(Option<Pin<Box<Sleep>>>);
 
 impl Alarm {
     /// Sets the alarm unless it is set. Going off clears it.
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>, at: impl FnOnce() -> Instant) -> Poll<()> {
-        let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at())));
+    fn poll(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        let sleep = self.0.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
         ready!(sleep.as_mut().poll(cx));
         self.0 = None;
         Poll::Ready(())

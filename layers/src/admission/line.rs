@@ -2,7 +2,7 @@
 
 use super::call::{CallId, CallKey};
 use crate::{FairnessKey, Priority, pool::IdentityId};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, VecDeque};
 
 /// How often a priority may be passed over before it is served first.
 const MOST_PASSES: u8 = 16;
@@ -49,7 +49,8 @@ impl Place {
 
 #[derive(Default)]
 pub(super) struct Line {
-    lanes: Vec<(LaneKey, BTreeSet<(Place, CallKey)>)>,
+    /// Each is sorted. Nearly all changes are at its ends.
+    lanes: Vec<(LaneKey, VecDeque<(Place, CallKey)>)>,
     classes: [Class; Priority::ALL.len()],
 }
 
@@ -93,17 +94,27 @@ impl Line {
 
     pub(super) fn insert(&mut self, key: LaneKey, place: Place, call: CallKey) {
         let index = self.lane_index(key).unwrap_or_else(|| {
-            self.lanes.push((key, BTreeSet::new()));
+            self.lanes.push((key, VecDeque::new()));
             self.lanes.len() - 1
         });
-        self.lanes[index].1.insert((place, call));
+        let lane = &mut self.lanes[index].1;
+        match lane.back() {
+            Some(&last) if last > (place, call) => {
+                lane.insert(lane.partition_point(|&other| other < (place, call)), (place, call))
+            }
+            _ => lane.push_back((place, call)),
+        }
         self.classes[key.priority as usize].waiting += 1;
     }
 
     pub(super) fn remove(&mut self, key: LaneKey, place: Place, call: CallKey) {
         let Some(index) = self.lane_index(key) else { return };
         let lane = &mut self.lanes[index].1;
-        lane.remove(&(place, call));
+        if lane.pop_front_if(|first| first.1 == call).is_none()
+            && let Ok(at) = lane.binary_search(&(place, call))
+        {
+            lane.remove(at);
+        }
         if lane.is_empty() {
             self.lanes.swap_remove(index);
         }
@@ -152,7 +163,7 @@ impl Line {
     ) -> Option<(Place, CallKey, Route)> {
         (self.lanes.iter())
             .filter(|(key, _)| key.priority == priority && usable(key.route))
-            .filter_map(|(key, lane)| lane.first().map(|&(place, call)| (place, call, key.route)))
+            .filter_map(|(key, lane)| lane.front().map(|&(place, call)| (place, call, key.route)))
             .min_by_key(|&(place, ..)| place)
     }
 

@@ -12,6 +12,7 @@ use crate::{
     ConfigError, Error, WaitLimit,
     auth::Tokens,
     classify::{Signals, Verdict},
+    clock::after,
     pool::{Identities, Identity, IdentityId, IdentitySnapshot, PoolSnapshot},
 };
 use http::HeaderValue;
@@ -40,6 +41,8 @@ pub(crate) struct State {
     pub(super) recent_snapshot: Option<(Instant, Arc<PoolSnapshot>)>,
     pub(super) shut_down: bool,
     abandoned: BTreeSet<(Instant, CallKey)>,
+    /// No attempt times out before this.
+    next_timeout: Option<Instant>,
     latencies: Latencies,
     last_entry: CallId,
 }
@@ -55,6 +58,7 @@ pub(super) struct Pass {
     pub(super) identity: Arc<str>,
     pub(super) gates: GateSet,
     pub(super) token: Option<HeaderValue>,
+    pub(super) timeout: Instant,
 }
 
 /// How an attempt ended.
@@ -92,6 +96,7 @@ impl State {
             recent_snapshot: None,
             shut_down: false,
             abandoned: BTreeSet::new(),
+            next_timeout: None,
             latencies: Latencies::default(),
             last_entry: CallId::default(),
         }
@@ -117,6 +122,10 @@ impl State {
             self.abandoned.pop_first();
             self.remove_call(key);
         }
+        if self.next_timeout.take_if(|at| *at <= self.cx.now).is_some() {
+            self.wake_overdue();
+        }
+        self.next_timeout.inspect(|&at| self.cx.wake_at(at));
         if !self.shut_down {
             for (_, gate) in &mut self.gates {
                 self.identities.iter_mut().for_each(|identity| gate.tick(identity, &mut self.cx));
@@ -127,6 +136,19 @@ impl State {
             Some(at) if at <= self.cx.now => self.review(),
             Some(at) => self.cx.wake_at(at),
             None => {}
+        }
+    }
+
+    /// Attempts time out on the pool's one alarm, which spares each of them a timer.
+    fn wake_overdue(&mut self) {
+        for (key, call) in &self.calls {
+            match self.timeout_of(key) {
+                Some(at) if at <= self.cx.now => self.cx.effects.wakers.extend(call.owner.clone()),
+                Some(at) => {
+                    self.next_timeout = Some(self.next_timeout.map_or(at, |next| next.min(at)))
+                }
+                None => {}
+            }
         }
     }
 
@@ -241,6 +263,7 @@ impl State {
             terms,
             place,
             stage: Stage::Idle,
+            owner: None,
         });
         self.seek_admission(key, is_new);
         (key, self.last_entry)
@@ -270,10 +293,18 @@ impl State {
                     }
                     *phase = Phase::Sent;
                     attempt.admitted = self.cx.now;
+                    call.owner.get_or_insert_with(|| waker.clone());
+                    let timeout =
+                        after(self.cx.now, self.queues[call.queue].settings.attempt_timeout);
+                    if self.next_timeout.is_none_or(|next| timeout < next) {
+                        self.next_timeout = Some(timeout);
+                        self.cx.wake_at(timeout);
+                    }
                     return Standing::Admitted(Pass {
                         identity: identity.name.clone(),
                         gates: GateSet::from_slice(gates),
                         token: attempt.token.take(),
+                        timeout,
                     });
                 }
                 stage => {
@@ -309,12 +340,11 @@ impl State {
         self.calls.get(key).is_some_and(|call| call.entry == entry)
     }
 
-    /// When the call was sent, unless a gate has queued it again.
-    pub(super) fn sent_at(&self, key: CallKey) -> Option<Instant> {
-        match &self.calls[key].stage {
-            Stage::Admitted(slot, Phase::Sent) => Some(slot.attempt.admitted),
-            _ => None,
-        }
+    /// When the call's attempt times out, unless a gate has queued it again.
+    pub(super) fn timeout_of(&self, key: CallKey) -> Option<Instant> {
+        let call = &self.calls[key];
+        let Stage::Admitted(slot, Phase::Sent) = &call.stage else { return None };
+        Some(after(slot.attempt.admitted, self.queues[call.queue].settings.attempt_timeout))
     }
 
     /// Publishes what a call showed and frees its slot, in one step.

@@ -3,7 +3,7 @@
 use super::{Token, TokenError, TokenSource, tokens};
 use crate::{
     Environment,
-    classify::{Classify, Classifying, DataverseClassifier, Verdict},
+    classify::{self, Classify, DataverseClassifier, Verdict},
     pool::{IdentityId, Shared},
 };
 use http::header;
@@ -71,7 +71,7 @@ async fn check(token: Token, environment: &Environment) -> Renewed {
         return Renewed::Checked(token, None);
     };
     let classifier: Arc<dyn Classify> = Arc::new(DataverseClassifier);
-    match Classifying::start(result, uri.path(), &classifier).finish().await.verdict {
+    match classify::in_full(result, uri.path(), &classifier).await.1 {
         Some(Verdict::Unauthorized) => Renewed::Rejected(TokenError::permanent(
             "Dataverse refuses its fresh tokens (401); check that the credential is for this \
              environment's tenant and URL",

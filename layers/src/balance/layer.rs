@@ -95,8 +95,7 @@ impl IdentityBalancerBuilder {
     /// How long one attempt may take, up to the response head. The default is 4 minutes, as in
     /// Microsoft's own client.
     pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
-        // At zero the timer would spin while a gate keeps the request waiting.
-        self.settings.attempt_timeout = timeout.max(Duration::from_millis(1));
+        self.settings.attempt_timeout = timeout;
         self
     }
 

@@ -34,7 +34,7 @@ mod peek;
 mod retry_after;
 
 pub use dataverse::DataverseClassifier;
-pub(crate) use peek::{Classified, Classifying};
+pub(crate) use peek::{Classified, at_a_glance, in_full};
 pub use retry_after::retry_after;
 
 use crate::{Delivery, Error, ErrorKind};

@@ -13,60 +13,54 @@ const PREFIX: usize = 64 * 1024;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A result and what it means. The verdict is `None` if a layer refused the request.
-pub(crate) struct Classified {
-    pub(crate) result: Result<Response<Body>, Error>,
-    pub(crate) verdict: Option<Verdict>,
+pub(crate) type Classified = (Result<Response<Body>, Error>, Option<Verdict>);
+
+/// The verdict on a response that needs no look at its body, which is nearly every one.
+#[inline]
+pub(crate) fn at_a_glance(
+    result: &Result<Response<Body>, Error>,
+    path: &str,
+    classifier: &dyn Classify,
+) -> Option<Verdict> {
+    let response = result.as_ref().ok().filter(|response| response.status().as_u16() < 400)?;
+    Some(judge(response, &[], path, classifier))
 }
 
-/// Only error responses need a future, so the common path allocates nothing.
-pub(crate) enum Classifying {
-    Done(Classified),
-    Peeking(BoxFuture<Classified>),
-}
-
-impl Classifying {
-    #[inline]
-    pub(crate) fn start(
-        result: Result<Response<Body>, Error>,
-        path: &str,
-        classifier: &Arc<dyn Classify>,
-    ) -> Self {
+/// Classifies any result.
+#[cold]
+pub(crate) fn in_full(
+    result: Result<Response<Body>, Error>,
+    path: &str,
+    classifier: &Arc<dyn Classify>,
+) -> BoxFuture<Classified> {
+    let (path, classifier) = (path.to_owned(), classifier.clone());
+    Box::pin(async move {
+        if let Some(verdict) = at_a_glance(&result, &path, &*classifier) {
+            return (result, Some(verdict));
+        }
         match result {
-            Err(error) => {
-                let (error, verdict) = Verdict::of_error(error, &**classifier);
-                Self::Done(Classified { result: Err(error), verdict })
-            }
-            Ok(response) if response.status().as_u16() < 400 => {
-                Self::Done(judge(response, &[], path, &**classifier))
-            }
             Ok(mut response) => {
-                let (path, classifier) = (path.to_owned(), classifier.clone());
-                Self::Peeking(Box::pin(async move {
-                    let prefix = peek(response.body_mut()).await;
-                    let text = decode(&prefix, response.headers());
-                    judge(response, &text, &path, &*classifier)
-                }))
+                let prefix = peek(response.body_mut()).await;
+                let verdict =
+                    judge(&response, &decode(&prefix, response.headers()), &path, &*classifier);
+                (Ok(response), Some(verdict))
+            }
+            Err(error) => {
+                let (error, verdict) = Verdict::of_error(error, &*classifier);
+                (Err(error), verdict)
             }
         }
-    }
-
-    pub(crate) async fn finish(self) -> Classified {
-        match self {
-            Self::Done(classified) => classified,
-            Self::Peeking(peeking) => peeking.await,
-        }
-    }
+    })
 }
 
 #[inline]
-fn judge(
-    response: Response<Body>,
-    body: &[u8],
-    path: &str,
-    classifier: &dyn Classify,
-) -> Classified {
-    let reply = Reply { path, status: response.status(), headers: response.headers(), body };
-    Classified { verdict: Some(classifier.response(&reply)), result: Ok(response) }
+fn judge(response: &Response<Body>, body: &[u8], path: &str, classifier: &dyn Classify) -> Verdict {
+    classifier.response(&Reply {
+        path,
+        status: response.status(),
+        headers: response.headers(),
+        body,
+    })
 }
 
 async fn peek(body: &mut Body) -> Bytes {

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Body, Error, Receipt, Ticket, WaitLimit,
-    classify::{Classified, Classifying, Verdict},
+    classify::{self, Classified, Verdict},
     environment::BoxFuture,
     observe::{Observation, Observer},
 };
@@ -45,7 +45,7 @@ pin_project! {
         // `service` has been polled ready.
         Buffering { body: BoxFuture<Result<(Body, Reservation), Error>>, service: S },
         Sent { #[pin] response: F },
-        Peeking { classified: BoxFuture<Classified> },
+        Classifying { classified: BoxFuture<Classified> },
         Waiting { sequel: BoxFuture<Sequel>, since: Instant, receipt: Box<Receipt> },
         Readying { service: S },
         Done,
@@ -122,19 +122,14 @@ where
                         Some(_) => outcome,
                         None => {
                             let path = call.request.uri().path();
-                            match Classifying::start(outcome, path, &shared.settings.classifier) {
-                                Classifying::Done(classified) => {
-                                    call.write_receipt(classified, &shared.settings)
-                                }
-                                Classifying::Peeking(classified) => {
-                                    this.step.set(Step::Peeking { classified });
-                                    continue;
-                                }
-                            }
+                            let classified =
+                                classify::in_full(outcome, path, &shared.settings.classifier);
+                            this.step.set(Step::Classifying { classified });
+                            continue;
                         }
                     }
                 }
-                StepProj::Peeking { classified } => {
+                StepProj::Classifying { classified } => {
                     call.write_receipt(ready!(classified.as_mut().poll(cx)), &shared.settings)
                 }
                 StepProj::Waiting { sequel, since, receipt } => {
@@ -201,11 +196,7 @@ impl Call {
     }
 
     /// Does the admitter's bookkeeping, in a stack that has none.
-    fn write_receipt(
-        &self,
-        Classified { mut result, verdict }: Classified,
-        settings: &Settings,
-    ) -> Outcome {
+    fn write_receipt(&self, (mut result, verdict): Classified, settings: &Settings) -> Outcome {
         let receipt = Receipt::of(&mut result);
         (receipt.verdict, receipt.attempts) = (verdict, verdict.is_some().into());
         if verdict == Some(Verdict::Answered) {
