@@ -40,6 +40,7 @@ mod clock;
 mod environment;
 mod error;
 mod extensions;
+mod handle;
 mod observe;
 mod receipt;
 

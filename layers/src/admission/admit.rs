@@ -10,6 +10,7 @@ use crate::{
     Body, Delivery, Error, ErrorKind, HoldSlot, Receipt,
     classify::{self, Classified, Signals, Verdict},
     environment::BoxFuture,
+    handle::Handle,
     observe::{Observation, Observer},
     receipt::Setback,
 };
@@ -61,7 +62,7 @@ where
     S: Service<Request<B>>,
 {
     #[inline]
-    pub(crate) fn new(queue: Arc<QueueHandle>, service: S, request: Request<B>) -> Self {
+    pub(crate) fn new(queue: Handle<QueueHandle>, service: S, request: Request<B>) -> Self {
         let observer = request.extensions().get::<Observer>().cloned();
         if let Some(observer) = &observer {
             observer.0.entering(&queue.pool);

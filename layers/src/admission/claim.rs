@@ -7,7 +7,7 @@ use super::{
     gate::GateSet,
     state::{Account, Ending, Pass, SENT_TWICE, Standing},
 };
-use crate::{Error, Pool};
+use crate::{Error, Pool, handle::Handle};
 use http::{HeaderMap, HeaderValue, Request, header};
 use std::{
     fmt,
@@ -22,12 +22,12 @@ use tokio::time::{Instant, Sleep};
 
 /// Owns a call's place in line, and then its slot. Dropping it gives up either.
 pub(crate) struct Claim {
-    pub(super) queue: Arc<QueueHandle>,
+    pub(super) queue: Handle<QueueHandle>,
     entry: Option<(CallKey, CallId)>,
 }
 
 impl Claim {
-    pub(super) fn new(queue: Arc<QueueHandle>) -> Self {
+    pub(super) fn new(queue: Handle<QueueHandle>) -> Self {
         Self { queue, entry: None }
     }
 
@@ -126,7 +126,7 @@ impl Drop for Claim {
 /// });
 /// ```
 pub struct Ticket {
-    queue: Arc<QueueHandle>,
+    queue: Handle<QueueHandle>,
     entry: (CallKey, CallId),
     identity: Arc<str>,
     gates: GateSet,

@@ -7,12 +7,20 @@ use super::{
     line::{LaneKey, Line, Place, Route},
     queue::QueueKey,
 };
-use crate::{Error, ErrorKind, Priority, balance::Candidates, pool::IdentityId};
+use crate::{
+    Error, ErrorKind, Priority,
+    balance::Candidates,
+    pool::{Identity, IdentityId},
+};
+use smallvec::SmallVec;
 use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
     task::Waker,
 };
+
+/// The identities that can take a request.
+type Open = SmallVec<[IdentityId; 16]>;
 
 impl State {
     /// Admits an idle call, or refuses it, or puts it in line.
@@ -25,9 +33,9 @@ impl State {
         let (queue, priority) = (call.queue, call.terms.priority);
         let nobody_ahead = self.turns.is_empty();
         if nobody_ahead {
-            self.find_open(queue, priority, |_, id| route.allows(id));
-            if !self.open.is_empty() {
-                return self.admit_by_strategy(key, route);
+            let open = self.find_open(queue, priority, |_, id| route.allows(id));
+            if !open.is_empty() {
+                return self.admit_by_strategy(key, &open);
             }
         }
 
@@ -61,9 +69,9 @@ impl State {
 
     fn serve_one(&mut self, queue: QueueKey) -> bool {
         for priority in self.queues[queue].line.priorities() {
-            self.find_open(queue, priority, |line, id| line.wants(priority, id));
+            let mut open = self.find_open(queue, priority, |line, id| line.wants(priority, id));
             let line = &mut self.queues[queue].line;
-            let usable = |route: Route| self.open.iter().any(|&id| route.allows(id));
+            let usable = |route: Route| open.iter().any(|&id| route.allows(id));
             let Some((place, key, route)) = line.first(priority, usable) else { continue };
 
             // Its lease may have moved to another identity while it waited.
@@ -72,7 +80,8 @@ impl State {
             match current {
                 Ok(current) if current == route => {
                     self.queues[queue].line.serve(priority, place);
-                    self.admit_by_strategy(key, route);
+                    open.retain(|id| route.allows(*id));
+                    self.admit_by_strategy(key, &open);
                 }
                 Ok(route) => {
                     let waker = self.leave_line(key);
@@ -105,33 +114,34 @@ impl State {
         }
     }
 
-    /// Fills `self.open`, and sets the alarm for the identities that time will open. One that is
+    /// Also sets the alarm for the identities that time will open. One that is
     /// not `wanted` is not polled, since that would sign it in.
     fn find_open(
         &mut self,
         queue: QueueKey,
         priority: Priority,
         wanted: impl Fn(&Line, IdentityId) -> bool,
-    ) {
-        self.open.clear();
+    ) -> Open {
+        let mut open = Open::new();
         let (queue, now) = (&self.queues[queue], self.cx.now);
         for id in self.identities.ids().filter(|&id| wanted(&queue.line, id)) {
             // The first obstacle is enough: the others are looked at when it has gone.
             let state = self.identities.poll_in_service(id, now).and_then(|()| {
                 let identity = &mut self.identities[id];
                 identity.poll_pause(queue.settings.pause_cap, now)?;
-                identity.limit = None;
+
                 queue
                     .gates
                     .iter()
                     .try_for_each(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx))
             });
             match state {
-                Ok(()) => self.open.push(id),
+                Ok(()) => open.push(id),
                 Err(Closed { recheck: Some(at), .. }) => self.cx.wake_at(at),
                 Err(_) => {}
             }
         }
+        open
     }
 
     /// All that keeps an identity from taking a request.
@@ -149,21 +159,20 @@ impl State {
         gates.chain([pause]).filter_map(Result::err).reduce(Closed::and).map_or(Ok(()), Err)
     }
 
-    /// Admits a call on one of the identities in `self.open`.
-    fn admit_by_strategy(&mut self, key: CallKey, route: Route) {
-        if route != Route::Any {
-            self.open.retain(|&id| route.allows(id));
-        }
+    fn admit_by_strategy(&mut self, key: CallKey, open: &[IdentityId]) {
         let queue = &mut self.queues[self.calls[key].queue];
-        let chosen = match self.open[..] {
+        let chosen = match *open {
             [only] => Ok(Some(only)),
             _ => {
-                let candidates = Candidates::new(&self.open, &self.identities, self.cx.now);
+                let limit = |identity: &Identity| {
+                    queue.gates.iter().filter_map(|&gate| self.gates[gate].limit(identity)).min()
+                };
+                let candidates = Candidates::new(open, &self.identities, &limit, self.cx.now);
                 // This may be running in another request's future, or in its destructor.
                 catch_unwind(AssertUnwindSafe(|| queue.strategy.pick(candidates).map(|c| c.id())))
             }
         };
-        match chosen.map(|chosen| chosen.or(self.open.first().copied())) {
+        match chosen.map(|chosen| chosen.or(open.first().copied())) {
             Ok(Some(identity)) => self.admit(key, identity, false),
             _ => self.refuse(key, Error::misconfigured("the balancing strategy panicked"), None),
         }

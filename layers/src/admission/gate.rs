@@ -36,6 +36,11 @@ pub(crate) trait Gate: Any + Send {
     /// An alarm went off. A gate that still needs one sets it again.
     fn tick(&mut self, _: &mut Identity, _: &mut Cx) {}
 
+    /// How many calls the gate lets the identity have in flight, if it limits that.
+    fn limit(&self, _: &Identity) -> Option<usize> {
+        None
+    }
+
     fn describe(&self, _: &Identity, _: &mut IdentitySnapshot, _now: Instant) {}
 }
 
@@ -117,11 +122,12 @@ impl Closed {
 }
 
 /// The present, and the means to ask for anything that needs a runtime.
+#[repr(C)]
 pub(crate) struct Cx {
     pub(crate) now: Instant,
-    pub(crate) effects: Effects,
     next_serial: Serial,
     alarm: Option<Instant>,
+    pub(crate) effects: Effects,
 }
 
 impl Cx {

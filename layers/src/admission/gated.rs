@@ -1,7 +1,7 @@
 //! The service behind every gate layer.
 
 use super::{Admit, GateHandle, QueueHandle, Settings, Ticket};
-use crate::{Body, Error, balance::LeastLoaded, environment::BoxFuture};
+use crate::{Body, Error, balance::LeastLoaded, environment::BoxFuture, handle::Handle};
 use bytes::Bytes;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
@@ -17,22 +17,20 @@ use tower::{BoxError, Service};
 #[derive(Clone, Debug)]
 pub(crate) struct Gated<S> {
     inner: S,
-    post: Arc<Post>,
+    post: Handle<Post>,
 }
 
-/// Aligned like [`QueueHandle`], and for the same reason.
 #[derive(Debug)]
-#[repr(align(128))]
 struct Post {
     gate: Arc<GateHandle>,
     /// For requests that no balancer has admitted. It belongs to the service and not the layer,
     /// since the gates below enlist with it and must not affect the layer's other stacks.
-    own_queue: OnceLock<Arc<QueueHandle>>,
+    own_queue: OnceLock<Handle<QueueHandle>>,
 }
 
 impl<S> Gated<S> {
     pub(crate) fn new(inner: S, gate: &Arc<GateHandle>) -> Self {
-        Self { inner, post: Arc::new(Post { gate: gate.clone(), own_queue: OnceLock::new() }) }
+        Self { inner, post: Handle::new(Post { gate: gate.clone(), own_queue: OnceLock::new() }) }
     }
 }
 

@@ -3,6 +3,7 @@ use crate::{
     Pool, WaitLimit,
     balance::{Strategy, WhenUnavailable},
     classify::{Classify, DataverseClassifier},
+    handle::Handle,
 };
 use std::{sync::Arc, time::Duration};
 
@@ -42,9 +43,6 @@ impl Default for Settings {
 }
 
 /// Owns a queue that lives under its pool's lock.
-///
-/// Aligned so that reading it does not contend with its `Arc`'s count, which every request writes.
-#[repr(align(128))]
 pub(crate) struct QueueHandle {
     pub(crate) pool: Pool,
     pub(super) key: QueueKey,
@@ -58,7 +56,7 @@ impl QueueHandle {
         strategy: Box<dyn Strategy>,
         settings: Settings,
         gate: Option<&GateHandle>,
-    ) -> Arc<Self> {
+    ) -> Handle<Self> {
         let queue = Queue {
             strategy,
             settings: settings.clone(),
@@ -67,7 +65,7 @@ impl QueueHandle {
             stall_logged: false,
         };
         let key = pool.0.with(|state| state.queues.insert(queue));
-        Arc::new(Self { pool: pool.clone(), key, settings })
+        Handle::new(Self { pool: pool.clone(), key, settings })
     }
 }
 

@@ -26,25 +26,25 @@ use std::{
 };
 use tokio::time::Instant;
 
+/// What every request writes comes first, so that threads pass few cache lines between them.
+#[repr(C)]
 pub(crate) struct State {
-    pub(crate) name: Arc<str>,
-    pub(crate) identities: Identities,
-    pub(crate) cx: Cx,
-    pub(super) gates: Slab<Box<dyn Gate>>,
-    pub(super) queues: Slab<Queue>,
     pub(super) calls: Slab<Call>,
+    last_entry: CallId,
+    latencies: Latencies,
+    pub(crate) cx: Cx,
     /// The queues that have requests waiting, next to be served first.
     pub(super) turns: VecDeque<QueueKey>,
-    /// Scratch space for the identities that are open.
-    pub(super) open: Vec<IdentityId>,
+    pub(crate) name: Arc<str>,
+    pub(crate) identities: Identities,
+    pub(super) gates: Slab<Box<dyn Gate>>,
+    pub(super) queues: Slab<Queue>,
     pub(super) next_review: Option<Instant>,
     pub(super) recent_snapshot: Option<(Instant, Arc<PoolSnapshot>)>,
     pub(super) shut_down: bool,
     abandoned: BTreeSet<(Instant, CallKey)>,
     /// No attempt times out before this.
     next_timeout: Option<Instant>,
-    latencies: Latencies,
-    last_entry: CallId,
 }
 
 /// Where a call stands, as its future sees it.
@@ -91,7 +91,7 @@ impl State {
             queues: Slab::new(),
             calls: Slab::new(),
             turns: VecDeque::new(),
-            open: Vec::new(),
+
             next_review: None,
             recent_snapshot: None,
             shut_down: false,
@@ -211,7 +211,7 @@ impl State {
             let mut snapshot = IdentitySnapshot {
                 name: identity.name.clone(),
                 in_flight: identity.in_flight,
-                limit: None,
+                limit: gates.iter().filter_map(|(_, gate)| gate.limit(identity)).min(),
                 signals: identity.signals,
                 paused_for: identity.pause_end().filter(|&end| end > now).map(|end| end - now),
                 breaker: None,

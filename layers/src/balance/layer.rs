@@ -3,6 +3,7 @@ use crate::{
     Pool, WaitLimit,
     admission::{QueueHandle, Settings},
     classify::Classify,
+    handle::Handle,
 };
 use std::{fmt, sync::Arc, time::Duration};
 use tower::Layer;
@@ -12,7 +13,7 @@ use tower::Layer;
 /// Clones of the layer, and all services made from them, share one queue and its gates.
 #[derive(Clone, Debug)]
 pub struct IdentityBalancerLayer {
-    queue: Arc<QueueHandle>,
+    queue: Handle<QueueHandle>,
 }
 
 impl IdentityBalancerLayer {

@@ -1,6 +1,7 @@
 use crate::{
     Body, Error,
     admission::{Admit, QueueHandle},
+    handle::Handle,
 };
 use bytes::Bytes;
 use http::{Request, Response};
@@ -8,7 +9,6 @@ use pin_project_lite::pin_project;
 use std::{
     fmt, mem,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
 };
 use tower::{BoxError, Service};
@@ -19,7 +19,7 @@ use tower::{BoxError, Service};
 #[derive(Clone, Debug)]
 pub struct IdentityBalancer<S> {
     pub(super) inner: S,
-    pub(super) queue: Arc<QueueHandle>,
+    pub(super) queue: Handle<QueueHandle>,
 }
 
 impl<S, B, ResBody> Service<Request<B>> for IdentityBalancer<S>
@@ -42,7 +42,7 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let unready = self.inner.clone();
         let ready = mem::replace(&mut self.inner, unready);
-        ResponseFuture { admit: Admit::new(self.queue.clone(), ready, request) }
+        ResponseFuture { admit: Admit::new(self.queue.hand_down(), ready, request) }
     }
 }
 

@@ -81,12 +81,20 @@ impl Strategy for Headroom {
 pub struct Candidates<'a> {
     open: slice::Iter<'a, IdentityId>,
     identities: &'a Identities,
+    limit: LimitOf<'a>,
     now: Instant,
 }
 
+type LimitOf<'a> = &'a dyn Fn(&Identity) -> Option<usize>;
+
 impl<'a> Candidates<'a> {
-    pub(crate) fn new(open: &'a [IdentityId], identities: &'a Identities, now: Instant) -> Self {
-        Self { open: open.iter(), identities, now }
+    pub(crate) fn new(
+        open: &'a [IdentityId],
+        identities: &'a Identities,
+        limit: LimitOf<'a>,
+        now: Instant,
+    ) -> Self {
+        Self { open: open.iter(), identities, limit, now }
     }
 }
 
@@ -95,7 +103,7 @@ impl<'a> Iterator for Candidates<'a> {
 
     fn next(&mut self) -> Option<Candidate<'a>> {
         let identity = &self.identities[*self.open.next()?];
-        Some(Candidate { identity, now: self.now })
+        Some(Candidate { identity, limit: self.limit, now: self.now })
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -115,6 +123,7 @@ impl fmt::Debug for Candidates<'_> {
 #[derive(Clone, Copy)]
 pub struct Candidate<'a> {
     identity: &'a Identity,
+    limit: LimitOf<'a>,
     now: Instant,
 }
 
@@ -131,7 +140,7 @@ impl<'a> Candidate<'a> {
 
     /// Its concurrency limit in this stack.
     pub fn limit(&self) -> Option<usize> {
-        self.identity.limit
+        (self.limit)(self.identity)
     }
 
     /// What the server last said about its capacity.

@@ -99,7 +99,9 @@ impl Gate for BreakerGate {
         let cooldown = self.cooldown;
         let circuit = self.circuit(identity.id);
         match circuit {
-            Circuit::Closed { failures, .. } if answered => failures.clear(),
+            Circuit::Closed { failures, .. } if answered && !failures.is_empty() => {
+                failures.clear()
+            }
             Circuit::Closed { .. } if failed => {
                 let opened =
                     self.count_failure(identity.id, Some(attempt.call), attempt.serial, cx);

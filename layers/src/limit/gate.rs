@@ -1,9 +1,8 @@
 use crate::{
     Priority,
     admission::{Attempt, Closed, Cx, Gate, Reason},
-    pool::{Identity, IdentitySnapshot, PerIdentity},
+    pool::{Identity, PerIdentity},
 };
-use tokio::time::Instant;
 
 pub(super) struct LimitGate {
     limit: usize,
@@ -18,15 +17,10 @@ impl LimitGate {
     pub(super) fn resize(&mut self, limit: usize) {
         self.limit = limit;
     }
-
-    fn tighten(&self, other: Option<usize>) -> Option<usize> {
-        Some(other.map_or(self.limit, |other| other.min(self.limit)))
-    }
 }
 
 impl Gate for LimitGate {
     fn poll(&mut self, identity: &mut Identity, _: Priority, _: &mut Cx) -> Result<(), Closed> {
-        identity.limit = self.tighten(identity.limit);
         match self.in_flight.get(identity.id).copied().unwrap_or(0) < self.limit {
             true => Ok(()),
             false => Err(Closed::because(Reason::Full)),
@@ -41,7 +35,7 @@ impl Gate for LimitGate {
         *self.in_flight.get_or_insert_with(attempt.identity, || 1) -= 1;
     }
 
-    fn describe(&self, _: &Identity, snapshot: &mut IdentitySnapshot, _: Instant) {
-        snapshot.limit = self.tighten(snapshot.limit);
+    fn limit(&self, _: &Identity) -> Option<usize> {
+        Some(self.limit)
     }
 }

@@ -21,18 +21,18 @@ const QUARANTINE_PROBE: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct IdentityId(usize);
 
+/// What every request writes comes first, so that threads pass only one cache line between them.
+#[repr(C, align(64))]
 pub(crate) struct Identity {
-    pub(crate) id: IdentityId,
-    pub(crate) name: Arc<str>,
-    pub(crate) tokens: Option<Tokens>,
     /// Slots taken in all stacks, abandoned calls included.
     pub(crate) in_flight: usize,
     pub(crate) last_used: Serial,
     pub(crate) last_answer: Option<Instant>,
-    /// The smallest limit that a gate stated when the identity was last polled.
-    pub(crate) limit: Option<usize>,
-    pub(crate) signals: Signals,
     pub(crate) last_failure: Option<Arc<str>>,
+    pub(crate) signals: Signals,
+    pub(crate) id: IdentityId,
+    pub(crate) name: Arc<str>,
+    pub(crate) tokens: Option<Tokens>,
     retired: bool,
     pause: Option<Rest>,
     /// Pauses since the last answer. Attempts that overlap count once.
@@ -58,7 +58,6 @@ impl Identity {
             in_flight: 0,
             last_used: Serial::default(),
             last_answer: None,
-            limit: None,
             signals: Signals::default(),
             last_failure: None,
             retired: false,
@@ -177,6 +176,9 @@ impl Identity {
     }
 
     pub(crate) fn observe(&mut self, signals: Signals) {
+        if signals == Signals::default() {
+            return;
+        }
         self.signals.hint = signals.hint.or(self.signals.hint);
         self.signals.requests_left = signals.requests_left.or(self.signals.requests_left);
         self.signals.time_left = signals.time_left.or(self.signals.time_left);

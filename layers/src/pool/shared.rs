@@ -24,6 +24,7 @@ pub(crate) struct Shared {
 #[repr(align(128))]
 struct Aligned<T>(T);
 
+#[repr(C)]
 struct Locked {
     state: State,
     /// The runtime that the timer task is on, while there is one.

@@ -8,6 +8,7 @@ use crate::{
     Body, Error, Receipt, Ticket, WaitLimit,
     classify::{self, Classified, Verdict},
     environment::BoxFuture,
+    handle::Handle,
     observe::{Observation, Observer},
 };
 use bytes::Bytes;
@@ -16,7 +17,6 @@ use pin_project_lite::pin_project;
 use std::{
     fmt, mem,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 use tokio::time::Instant;
@@ -33,7 +33,7 @@ pin_project! {
     {
         #[pin]
         step: Step<S, S::Future>,
-        shared: Arc<Shared<S>>,
+        shared: Handle<Shared<S>>,
         call: Call,
     }
 }
@@ -65,7 +65,7 @@ struct Call {
 
 impl<S: Service<Request<Body>> + Clone> ResponseFuture<S> {
     #[inline]
-    pub(super) fn new(ready: &mut S, request: Request<Body>, shared: Arc<Shared<S>>) -> Self {
+    pub(super) fn new(ready: &mut S, request: Request<Body>, shared: Handle<Shared<S>>) -> Self {
         let mut call = Call {
             request,
             replayable: true,

@@ -1,5 +1,5 @@
 use super::{ResponseFuture, layer::Settings};
-use crate::{Body, Error};
+use crate::{Body, Error, handle::Handle};
 use bytes::Bytes;
 use http::{Request, Response};
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use tower::{BoxError, Service};
 #[derive(Clone, Debug)]
 pub struct ThrottleRetry<S> {
     inner: S,
-    shared: Arc<Shared<S>>,
+    shared: Handle<Shared<S>>,
 }
 
 /// What a replay needs. A request that is answered at once never clones the inner service.
@@ -26,7 +26,10 @@ pub(super) struct Shared<S> {
 
 impl<S: Clone> ThrottleRetry<S> {
     pub(super) fn new(inner: S, settings: Arc<Settings>) -> Self {
-        Self { shared: Arc::new(Shared { settings, prototype: Mutex::new(inner.clone()) }), inner }
+        Self {
+            shared: Handle::new(Shared { settings, prototype: Mutex::new(inner.clone()) }),
+            inner,
+        }
     }
 }
 
@@ -50,6 +53,6 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        ResponseFuture::new(&mut self.inner, request.map(Body::new), self.shared.clone())
+        ResponseFuture::new(&mut self.inner, request.map(Body::new), self.shared.hand_down())
     }
 }
