@@ -53,6 +53,8 @@ const CASES: [Case; 4] = [
 enum Side {
     Ours,
     Peer,
+    /// No layers: the cost of making a request and dropping its response.
+    Bare,
 }
 
 fn main() {
@@ -61,18 +63,20 @@ fn main() {
         runtime::Builder::new_multi_thread().worker_threads(2).enable_time().build().unwrap();
     let this_thread = runtime::Builder::new_current_thread().enable_time().build().unwrap();
     if !options.json {
-        println!("case        ours ns  peer ns  ratio  ours allocs  peer allocs");
+        println!(
+            "case        ours ns  peer ns  ratio  bare ns  net ratio  ours allocs  peer allocs"
+        );
     }
     for case in
         CASES.into_iter().filter(|case| options.only.as_ref().is_none_or(|only| only == case.name))
     {
-        let mut times = [Vec::new(), Vec::new()];
+        let mut times = [Vec::new(), Vec::new(), Vec::new()];
         for _ in 0..RUNS {
-            for side in [Side::Ours, Side::Peer] {
+            for side in [Side::Ours, Side::Peer, Side::Bare] {
                 times[side as usize].push(two_workers.block_on(run(case, side)));
             }
         }
-        let [ours_ns, peer_ns] =
+        let [ours_ns, peer_ns, bare_ns] =
             times.map(|mut times| *times.select_nth_unstable_by(RUNS / 2, f64::total_cmp).1);
         let [ours_allocs, peer_allocs] = [Side::Ours, Side::Peer].map(|side| {
             allocations::during(|| this_thread.block_on(run(case, side))) as f64 / REQUESTS as f64
@@ -81,14 +85,14 @@ fn main() {
         let name = case.name;
         if options.json {
             let line = serde_json::json!({
-                "case": name, "ours_ns": ours_ns, "peer_ns": peer_ns,
+                "case": name, "ours_ns": ours_ns, "peer_ns": peer_ns, "bare_ns": bare_ns,
                 "ours_allocs": ours_allocs, "peer_allocs": peer_allocs,
             });
             println!("{line}");
         } else {
-            let ratio = ours_ns / peer_ns;
+            let (ratio, net) = (ours_ns / peer_ns, (ours_ns - bare_ns) / (peer_ns - bare_ns));
             println!(
-                "{name:<10} {ours_ns:>8.0} {peer_ns:>8.0} {ratio:>6.2} {ours_allocs:>12.1} {peer_allocs:>12.1}"
+                "{name:<10} {ours_ns:>8.0} {peer_ns:>8.0} {ratio:>6.2} {bare_ns:>8.0} {net:>10.2} {ours_allocs:>12.1} {peer_allocs:>12.1}"
             );
         }
     }
@@ -97,6 +101,7 @@ fn main() {
 /// Returns the wall time per request, in nanoseconds.
 async fn run(case: Case, side: Side) -> f64 {
     match side {
+        Side::Bare => drive(case, case.server).await,
         Side::Peer => drive(case, stacks::peer(case.limit, case.server)).await,
         Side::Ours if case.with_telemetry => {
             let (stack, _provider) = stacks::with_telemetry(stacks::ours(case.limit, case.server));

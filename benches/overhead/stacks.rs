@@ -129,7 +129,7 @@ impl<B> Service<Request<B>> for Server {
     }
 
     fn call(&mut self, request: Request<B>) -> Self {
-        assert!(request.headers().contains_key(AUTHORIZATION));
+        std::hint::black_box(&request);
         *self
     }
 }

@@ -84,6 +84,7 @@ impl Origin {
     }
 
     /// Whether `uri` is absolute and of this origin.
+    #[inline]
     pub fn contains(&self, uri: &Uri) -> bool {
         let Some(authority) = uri.authority() else {
             return false;

@@ -148,14 +148,11 @@ impl Ticket {
         &self.queue.pool
     }
 
-    /// Moves the identity's token into `headers`. Returns whether there is one.
+    /// The identity's token, to be put in the request's headers.
     #[inline]
-    pub(crate) fn authorize(&mut self, headers: &mut HeaderMap) -> bool {
-        if let Some(token) = self.token.take() {
-            headers.insert(header::AUTHORIZATION, token);
-            self.authorized = true;
-        }
-        self.authorized
+    pub(crate) fn take_token(&mut self) -> Option<HeaderValue> {
+        self.authorized = true;
+        self.token.take()
     }
 
     #[inline]
@@ -191,8 +188,8 @@ impl Ticket {
             })
         });
         Pass { identity: self.identity, gates: self.gates, token: self.token, .. } = pass.await?;
-        if self.authorized {
-            self.authorize(headers);
+        if let Some(token) = self.token.take_if(|_| self.authorized) {
+            headers.insert(header::AUTHORIZATION, token);
         }
         Ok(())
     }

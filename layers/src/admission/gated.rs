@@ -55,11 +55,10 @@ where
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let ticket = request.extensions().get::<Ticket>();
-        let path = match ticket.is_some_and(|ticket| ticket.covers(&self.post.gate)) {
-            true => Path::Covered { response: self.inner.call(request) },
-            false => Path::Admitting { response: self.admit(request) },
-        };
-        GateFuture { path }
+        match ticket.is_some_and(|ticket| ticket.covers(&self.post.gate)) {
+            true => GateFuture { path: Path::Covered { response: self.inner.call(request) } },
+            false => GateFuture { path: Path::Admitting { response: self.admit(request) } },
+        }
     }
 }
 

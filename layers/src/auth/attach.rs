@@ -1,5 +1,5 @@
-use crate::{Error, ErrorKind, Ticket};
-use http::{Request, request::Parts};
+use crate::{Error, ErrorKind, Origin, Ticket};
+use http::{Request, Uri, header};
 use pin_project_lite::pin_project;
 use std::{
     pin::Pin,
@@ -26,32 +26,42 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (mut head, body) = request.into_parts();
-        let state = match authorize(&mut head) {
-            Ok(()) => State::Sent { response: self.0.call(Request::from_parts(head, body)) },
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let state = match authorize(&mut request) {
+            Ok(()) => State::Sent { response: self.0.call(request) },
             Err(error) => State::Refused { error: Some(error) },
         };
         AttachFuture { state }
     }
 }
 
-fn authorize(head: &mut Parts) -> Result<(), Error> {
-    let no_credential = || {
-        Error::misconfigured(
-            "the identity has no credential; add it with Pool::add_with_credential, or leave \
-             BearerAuthLayer out",
-        )
-    };
-    let ticket = head.extensions.get_mut::<Ticket>().ok_or_else(no_credential)?;
+#[inline]
+fn authorize<B>(request: &mut Request<B>) -> Result<(), Error> {
+    let ticket = request.extensions().get::<Ticket>().ok_or_else(no_credential)?;
     let origin = ticket.pool().environment().ok_or_else(no_credential)?.origin();
-    if head.uri.authority().is_none() && head.uri.path().starts_with('/') {
-        head.uri = origin.resolve(&head.uri);
-    } else if !origin.contains(&head.uri) {
-        let message = format!("the URI must start with `/` or `{origin}/`, or it gets no token");
-        return Err(Error::not_sent(ErrorKind::ForeignOrigin, message));
+    if !origin.contains(request.uri()) {
+        *request.uri_mut() = address(request.uri(), origin)?;
     }
-    ticket.authorize(&mut head.headers).then_some(()).ok_or_else(no_credential)
+    let ticket = request.extensions_mut().get_mut::<Ticket>();
+    let token = ticket.and_then(Ticket::take_token).ok_or_else(no_credential)?;
+    request.headers_mut().insert(header::AUTHORIZATION, token);
+    Ok(())
+}
+
+fn address(uri: &Uri, origin: &Origin) -> Result<Uri, Error> {
+    if uri.authority().is_none() && uri.path().starts_with('/') {
+        return Ok(origin.resolve(uri));
+    }
+    let message = format!("the URI must start with `/` or `{origin}/`, or it gets no token");
+    Err(Error::not_sent(ErrorKind::ForeignOrigin, message))
+}
+
+#[cold]
+fn no_credential() -> Error {
+    Error::misconfigured(
+        "the identity has no credential, or BearerAuthLayer is stacked twice; add identities with \
+         Pool::add_with_credential, and use the layer once",
+    )
 }
 
 pin_project! {
