@@ -26,10 +26,10 @@
 //! ```no_run
 //! # #[cfg(feature = "client")]
 //! # fn build(http_client: dataverse_tower::Transport) -> Result<(), tower::BoxError> {
-//! use dataverse_tower::{balance::LeastLoaded, *};
+//! use dataverse_tower::{balance::LeastLoaded, budget::Budget, limit::Auto, *};
 //!
 //! let pool = pool_from_env()?;
-//! let limit = ConcurrencyLimitLayer::new(&pool, 8);
+//! let limit = ConcurrencyLimitLayer::new(&pool, Auto::new());
 //!
 //! let client = tower::ServiceBuilder::new()
 //!     .layer(MetricsLayer::new(&opentelemetry::global::meter("import")))
@@ -38,6 +38,7 @@
 //!     .layer(IdentityBalancerLayer::new(&pool, LeastLoaded))
 //!     .layer(CircuitBreakerLayer::new(&pool))
 //!     .layer(limit.clone())
+//!     .layer(BudgetLayer::new(&pool, Budget::learned()))
 //!     .layer(BearerAuthLayer::new(&pool))
 //!     .layer(StripAffinityLayer::new())
 //!     .service(http_client);

@@ -1,11 +1,12 @@
 //! The environment that the examples run against.
 
 use dataverse_emulator::{Emulator, Profile, Server};
-use dataverse_tower::{Builder, Dataverse};
+use dataverse_tower::{Builder, Dataverse, budget::Budget};
 use std::time::Duration;
 use tower::BoxError;
 
 pub(crate) const REQUESTS_PER_SECOND: usize = 100;
+const WINDOW: Duration = Duration::from_secs(1);
 
 /// An emulated Dataverse and Entra on a loopback port, over HTTPS. Its window is one second, in
 /// place of five minutes, so that throttling comes and goes while you watch.
@@ -16,9 +17,11 @@ pub(crate) struct Demo {
 
 impl Demo {
     pub(crate) async fn start() -> Result<Self, BoxError> {
-        let window = Duration::from_secs(1);
-        let emulator =
-            Emulator::new(Profile { requests: REQUESTS_PER_SECOND, window, ..Profile::sandbox() });
+        let emulator = Emulator::new(Profile {
+            requests: REQUESTS_PER_SECOND,
+            window: WINDOW,
+            ..Profile::sandbox()
+        });
         Ok(Self { server: emulator.serve_https().await?, emulator })
     }
 
@@ -27,7 +30,7 @@ impl Demo {
     pub(crate) fn builder(&self, identities: &[&str]) -> Builder {
         let url = self.server.url();
         let builder = Dataverse::builder().authority_host(url).trust(self.server.certificate_pem());
-        identities.iter().fold(builder, |builder, name| {
+        identities.iter().fold(builder.budget(Budget::learned().window(WINDOW)), |builder, name| {
             builder.connection_string(name, &self.emulator.add_user(name).connection_string(url))
         })
     }

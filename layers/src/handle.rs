@@ -7,6 +7,7 @@ use std::{mem, ops::Deref, sync::Arc};
 /// come down that far moves to a count of its own.
 #[derive(Debug)]
 pub(crate) struct Handle<T> {
+    #[expect(clippy::redundant_allocation, reason = "the outer count is the point")]
     counted: Arc<Arc<T>>,
     generation: u8,
 }

@@ -11,10 +11,11 @@
 //! | [`IdentityBalancerLayer`] | one queue; chooses the identity at dispatch |
 //! | [`CircuitBreakerLayer`] | holds back identities that keep failing |
 //! | [`ConcurrencyLimitLayer`] | calls in flight per identity |
+//! | [`BudgetLayer`] | requests and execution time per five minutes |
 //! | [`BearerAuthLayer`] | tokens |
 //! | [`StripAffinityLayer`] | spreads requests over the web servers |
 //!
-//! The breaker, limit and auth layers are *gates*. They may come in any order, and the outermost
+//! The breaker, limit, budget and auth layers are *gates*. They may come in any order, and the outermost
 //! one admits requests by itself when there is no balancer. Any other wrong order either works or
 //! fails as not sent, with a message that names the fix.
 //!
@@ -26,6 +27,7 @@ pub mod affinity;
 pub mod auth;
 pub mod balance;
 pub mod breaker;
+pub mod budget;
 pub mod classify;
 pub mod limit;
 #[cfg(feature = "metrics")]
@@ -60,6 +62,6 @@ pub use {
 #[doc(inline)]
 pub use {
     affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
-    breaker::CircuitBreakerLayer, limit::ConcurrencyLimitLayer, pool::Pool,
+    breaker::CircuitBreakerLayer, budget::BudgetLayer, limit::ConcurrencyLimitLayer, pool::Pool,
     request_id::RequestIdLayer, retry::ThrottleRetryLayer,
 };

@@ -1,19 +1,18 @@
 use super::{Dataverse, Parts};
 use crate::{
-    BearerAuthLayer, Body, CircuitBreakerLayer, ConcurrencyLimitLayer, Config, ConfigError,
-    ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer, Origin, Pool,
-    RequestIdLayer, StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
+    BearerAuthLayer, Body, BudgetLayer, CircuitBreakerLayer, ConcurrencyLimitLayer, Config,
+    ConfigError, ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer, Origin,
+    Pool, RequestIdLayer, StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
     auth::TokenSource,
     balance::{IdentityBalancerBuilder, LeastLoaded, Strategy},
+    budget::Budget,
+    limit::{Auto, Sizing},
 };
 use http::{HeaderName, HeaderValue, Request};
 use opentelemetry::metrics::Meter;
 use std::{fmt, sync::Arc};
 use tower::ServiceBuilder;
 use tower_http::decompression::DecompressionLayer;
-
-/// Below the lowest concurrency limit reported, which is 40; its pause lasts minutes.
-const DEFAULT_CONCURRENCY: usize = 32;
 
 /// What Microsoft asks every request to carry.
 static STANDARD_HEADERS: [(HeaderName, HeaderValue); 5] = [
@@ -42,7 +41,8 @@ pub struct Builder {
     meter: Option<Meter>,
     retry: ThrottleRetryLayer,
     balancer: IdentityBalancerBuilder,
-    concurrency: usize,
+    limit: Box<dyn Sizing>,
+    budget: Budget,
     keep_affinity: bool,
     first_mistake: Option<ConfigError>,
 }
@@ -132,9 +132,15 @@ impl Builder {
         Self { retry, ..self }
     }
 
-    /// Allows each identity this many calls in flight. The default is 32.
-    pub fn concurrency(self, concurrency: usize) -> Self {
-        Self { concurrency, ..self }
+    /// Limits each identity to a number of calls in flight, or as a strategy decides. The default
+    /// is [`Auto`].
+    pub fn concurrency(self, limit: impl Sizing) -> Self {
+        Self { limit: Box::new(limit), ..self }
+    }
+
+    /// Sets what each identity may spend in five minutes. By default that is learned.
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget, ..self }
     }
 
     /// Lets affinity cookies pass, for callers that keep cookies and need to stay on one server.
@@ -147,7 +153,7 @@ impl Builder {
         let (pool, transport) = self.pool()?;
         let meter = self.meter.unwrap_or_else(|| opentelemetry::global::meter("dataverse-tower"));
         let metrics = MetricsLayer::new(&meter);
-        let limit = ConcurrencyLimitLayer::new(&pool, self.concurrency);
+        let limit = ConcurrencyLimitLayer::new(&pool, self.limit);
         let wire = ServiceBuilder::new()
             .map_request(add_standard_headers)
             .layer(DecompressionLayer::new())
@@ -159,6 +165,7 @@ impl Builder {
             .layer(self.balancer.build(&pool))
             .layer(CircuitBreakerLayer::new(&pool))
             .layer(limit.clone())
+            .layer(BudgetLayer::new(&pool, self.budget))
             .layer(BearerAuthLayer::new(&pool));
         let stack = match self.keep_affinity {
             true => Transport::new(above.service(wire)),
@@ -239,7 +246,8 @@ impl Default for Builder {
             meter: None,
             retry: ThrottleRetryLayer::new(),
             balancer: IdentityBalancerLayer::builder(LeastLoaded),
-            concurrency: DEFAULT_CONCURRENCY,
+            limit: Box::new(Auto::new()),
+            budget: Budget::learned(),
             keep_affinity: false,
             first_mistake: None,
         }

@@ -21,8 +21,8 @@ pub type ResponseFuture = <Transport as Service<Request<Body>>>::Future;
 
 /// The recommended stack, transport included. Clones are cheap and share everything.
 ///
-/// It is made of the public layers: metrics, request ids, retry, balancer, breaker, limit, auth
-/// and affinity. Below them it adds the OData headers that a request lacks, and decompresses
+/// It is made of the public layers: metrics, request ids, retry, balancer, breaker, limit, budget,
+/// auth and affinity. Below them it adds the OData headers that a request lacks, and decompresses
 /// responses. A request's URI is a path, or an absolute URL of the environment.
 ///
 /// ```

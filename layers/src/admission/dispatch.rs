@@ -165,7 +165,11 @@ impl State {
             [only] => Ok(Some(only)),
             _ => {
                 let limit = |identity: &Identity| {
-                    queue.gates.iter().filter_map(|&gate| self.gates[gate].limit(identity)).min()
+                    queue
+                        .gates
+                        .iter()
+                        .filter_map(|&gate| self.gates[gate].limit(identity, self.cx.now))
+                        .min()
                 };
                 let candidates = Candidates::new(open, &self.identities, &limit, self.cx.now);
                 // This may be running in another request's future, or in its destructor.
@@ -187,6 +191,8 @@ impl State {
             serial: self.cx.take_serial(),
             admitted: self.cx.now,
             call: call.id(),
+            priority: call.terms.priority,
+            in_flight: self.identities[identity].in_flight + 1,
             forced,
             token: None,
         };

@@ -6,7 +6,7 @@ use crate::{
 };
 use http::HeaderValue;
 use smallvec::SmallVec;
-use std::{any::Any, sync::Arc};
+use std::{any::Any, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 /// A per-identity condition for sending, as a synchronous state machine.
@@ -24,8 +24,8 @@ pub(crate) trait Gate: Any + Send {
     /// An attempt passes.
     fn take(&mut self, identity: &Identity, attempt: &mut Attempt);
 
-    /// The attempt has ended for its caller. There is no verdict if it was given back or abandoned.
-    fn settle(&mut self, _: &mut Identity, _: &Attempt, _: Option<Verdict>, _: &mut Cx) {}
+    /// The attempt has ended for its caller.
+    fn settle(&mut self, _: &mut Identity, _: &Attempt, _: Fate, _: &mut Cx) {}
 
     /// The attempt is no longer running at the server.
     fn release(&mut self, _: &Attempt) {}
@@ -37,7 +37,7 @@ pub(crate) trait Gate: Any + Send {
     fn tick(&mut self, _: &mut Identity, _: &mut Cx) {}
 
     /// How many calls the gate lets the identity have in flight, if it limits that.
-    fn limit(&self, _: &Identity) -> Option<usize> {
+    fn limit(&self, _: &Identity, _now: Instant) -> Option<usize> {
         None
     }
 
@@ -54,6 +54,20 @@ pub(crate) enum Report {
     Recovered,
 }
 
+/// How an attempt ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Fate {
+    /// `None` if it was given back or abandoned.
+    pub(crate) verdict: Option<Verdict>,
+    pub(crate) may_have_run: bool,
+    pub(crate) latency: Duration,
+}
+
+impl Fate {
+    pub(super) const UNUSED: Self =
+        Self { verdict: None, may_have_run: false, latency: Duration::ZERO };
+}
+
 /// Orders attempts by when they were admitted, which a clock cannot do within one tick.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Serial(pub(crate) u64);
@@ -65,6 +79,9 @@ pub(crate) struct Attempt {
     pub(crate) admitted: Instant,
     /// The same for all attempts of one call.
     pub(crate) call: CallId,
+    pub(crate) priority: Priority,
+    /// The identity's calls in flight in all stacks, this one included.
+    pub(crate) in_flight: usize,
     /// Admitted by failing open, past gates that were closed.
     pub(crate) forced: bool,
     pub(crate) token: Option<HeaderValue>,
@@ -87,6 +104,7 @@ pub(crate) struct Closed {
 pub(crate) enum Reason {
     SigningIn,
     Full,
+    OverBudget,
     Paused,
     Broken,
     Quarantined,
@@ -179,12 +197,13 @@ impl GateHandle {
     }
 
     /// Changes the gate's settings, and admits whatever that lets through.
-    pub(crate) fn update<G: Gate>(&self, change: impl FnOnce(&mut G)) {
+    pub(crate) fn update<G: Gate, R>(&self, change: impl FnOnce(&mut G) -> R) -> Option<R> {
         self.pool.0.with(|state: &mut State| {
             let gate: &mut dyn Any = &mut *state.gates[self.key];
-            gate.downcast_mut().map(change);
+            let result = gate.downcast_mut().map(change);
             state.reconsider();
-        });
+            result
+        })
     }
 }
 

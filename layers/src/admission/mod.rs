@@ -21,7 +21,7 @@ pub(crate) use admit::Admit;
 pub(crate) use call::{CallId, Replay};
 pub(crate) use claim::Claim;
 pub use claim::Ticket;
-pub(crate) use gate::{Attempt, Closed, Cx, Gate, GateHandle, Reason, Report, Serial};
+pub(crate) use gate::{Attempt, Closed, Cx, Fate, Gate, GateHandle, Reason, Report, Serial};
 pub use gated::GateFuture;
 pub(crate) use gated::{Gated, gate_service};
 pub(crate) use patience::UNPROVEN_PATIENCE;

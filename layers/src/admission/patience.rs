@@ -253,7 +253,7 @@ fn decide(
     }
 
     let broken_limit = match (reason, outlook.last_answer) {
-        (Reason::SigningIn | Reason::Full | Reason::Paused, _) => None,
+        (Reason::SigningIn | Reason::Full | Reason::OverBudget | Reason::Paused, _) => None,
         // The caller has a response to fall back on.
         _ if matches!(lane.route, Route::Except(_)) => Some(now),
         (Reason::Quarantined, None) => Some(now),
@@ -280,6 +280,7 @@ fn describe(reason: Option<Reason>) -> &'static str {
         None => "there is no identity",
         Some(Reason::SigningIn) => "a token is still being fetched",
         Some(Reason::Full) => "every usable identity is at its limit",
+        Some(Reason::OverBudget) => "every usable identity has spent its budget",
         Some(Reason::Paused) => "every usable identity is paused by throttling",
         Some(Reason::Broken) => "every identity is failing",
         Some(Reason::Quarantined) => "every identity is quarantined",

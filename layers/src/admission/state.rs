@@ -1,7 +1,7 @@
 //! A pool's state, and the life of a call in it.
 
 use super::{
-    CallId, Cx, Gate, Reason, Report,
+    CallId, Cx, Fate, Gate, Reason, Report,
     call::{Call, CallKey, Phase, Slot, Stage, Terms},
     gate::{GateKey, GateSet},
     latency::Latencies,
@@ -211,7 +211,7 @@ impl State {
             let mut snapshot = IdentitySnapshot {
                 name: identity.name.clone(),
                 in_flight: identity.in_flight,
-                limit: gates.iter().filter_map(|(_, gate)| gate.limit(identity)).min(),
+                limit: gates.iter().filter_map(|(_, gate)| gate.limit(identity, now)).min(),
                 signals: identity.signals,
                 paused_for: identity.pause_end().filter(|&end| end > now).map(|end| end - now),
                 breaker: None,
@@ -375,7 +375,7 @@ impl State {
         }
 
         let may_have_run = ending.verdict.map_or(ending.keep.is_some(), Verdict::may_have_run);
-        self.settle(key, ending.verdict, may_have_run);
+        self.settle(key, Fate { verdict: ending.verdict, may_have_run, latency });
         match (&mut self.calls[key].stage, ending.keep) {
             (Stage::Admitted(_, phase), Some(keep)) => *phase = keep,
             _ => self.remove_call(key),
@@ -415,7 +415,7 @@ impl State {
 
     /// Takes back a slot that was not used, and puts the call back in its place.
     fn requeue(&mut self, key: CallKey) {
-        self.settle(key, None, false);
+        self.settle(key, Fate::UNUSED);
         self.release(key);
         self.cx.effects.changed |= self.shut_down;
         let call = &mut self.calls[key];
@@ -423,16 +423,16 @@ impl State {
         self.seek_admission(key, false);
     }
 
-    fn settle(&mut self, key: CallKey, verdict: Option<Verdict>, may_have_run: bool) {
+    fn settle(&mut self, key: CallKey, fate: Fate) {
         let call = &self.calls[key];
         let Stage::Admitted(Slot { attempt, gates }, _) = &call.stage else { return };
         let identity = &mut self.identities[attempt.identity];
-        identity.settle(attempt, verdict, &self.cx);
+        identity.settle(attempt, fate.verdict, &self.cx);
         for &gate in gates {
-            self.gates[gate].settle(identity, attempt, verdict, &mut self.cx);
+            self.gates[gate].settle(identity, attempt, fate, &mut self.cx);
         }
         if let Some(lease) = &call.terms.lease {
-            lease.end_attempt(may_have_run);
+            lease.end_attempt(fate.may_have_run);
         }
     }
 
@@ -448,7 +448,7 @@ impl State {
     fn remove_call(&mut self, key: CallKey) {
         match self.calls[key].stage {
             Stage::Waiting { .. } => drop(self.leave_line(key)),
-            Stage::Admitted(_, Phase::Offered) => self.settle(key, None, false),
+            Stage::Admitted(_, Phase::Offered) => self.settle(key, Fate::UNUSED),
             _ => {}
         }
         self.release(key);

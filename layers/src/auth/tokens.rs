@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Environment, Priority,
-    admission::{Attempt, Closed, Cx, Gate, Reason, Report, Serial, State},
+    admission::{Attempt, Closed, Cx, Fate, Gate, Reason, Report, Serial, State},
     classify::Verdict,
     clock::{Backoff, after},
     pool::{Identity, IdentityId, Shared},
@@ -217,7 +217,7 @@ impl Gate for TokenGate {
         &mut self,
         identity: &mut Identity,
         attempt: &Attempt,
-        verdict: Option<Verdict>,
+        Fate { verdict, .. }: Fate,
         cx: &mut Cx,
     ) {
         let Some(tokens) = &mut identity.tokens else { return };

@@ -1,6 +1,6 @@
 use crate::{
     Priority,
-    admission::{Attempt, CallId, Closed, Cx, Gate, Reason, Report, Serial},
+    admission::{Attempt, CallId, Closed, Cx, Fate, Gate, Reason, Report, Serial},
     classify::Verdict,
     clock::{Backoff, after},
     pool::{BreakerState, Identity, IdentityId, IdentitySnapshot, PerIdentity},
@@ -90,7 +90,7 @@ impl Gate for BreakerGate {
         &mut self,
         identity: &mut Identity,
         attempt: &Attempt,
-        verdict: Option<Verdict>,
+        Fate { verdict, .. }: Fate,
         cx: &mut Cx,
     ) {
         let name = &*identity.name;

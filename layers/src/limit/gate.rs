@@ -1,41 +1,100 @@
+use super::{Load, Sample, Sizing};
 use crate::{
     Priority,
-    admission::{Attempt, Closed, Cx, Gate, Reason},
-    pool::{Identity, PerIdentity},
+    admission::{Attempt, Closed, Cx, Fate, Gate, Reason, Report},
+    pool::{Identity, IdentityId, PerIdentity},
 };
+use std::{
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+};
+use tokio::time::Instant;
 
 pub(super) struct LimitGate {
-    limit: usize,
+    sizing: Box<dyn Sizing>,
     in_flight: PerIdentity<usize>,
+    total_in_flight: usize,
 }
 
 impl LimitGate {
-    pub(super) fn new(limit: usize) -> Self {
-        Self { limit, in_flight: PerIdentity::new() }
+    pub(super) fn new(sizing: Box<dyn Sizing>) -> Self {
+        Self { sizing, in_flight: PerIdentity::new(), total_in_flight: 0 }
     }
 
-    pub(super) fn resize(&mut self, limit: usize) {
-        self.limit = limit;
+    pub(super) fn replace(&mut self, sizing: Box<dyn Sizing>) -> Box<dyn Sizing> {
+        mem::replace(&mut self.sizing, sizing)
+    }
+
+    #[inline]
+    fn load(&self, identity: &Identity, priority: Priority, now: Instant) -> Load {
+        Load {
+            identity: identity.id.0,
+            in_flight: self.in_flight.get(identity.id).copied().unwrap_or(0),
+            total_in_flight: self.total_in_flight,
+            hint: identity.signals.hint,
+            priority,
+            now,
+        }
+    }
+
+    #[inline]
+    fn limit_for(&self, load: &Load) -> usize {
+        contain(|| self.sizing.limit(load)).unwrap_or(1)
     }
 }
 
+/// A user's strategy runs in other requests' futures and destructors, which its panic must not
+/// reach.
+#[inline]
+fn contain<R>(call: impl FnOnce() -> R) -> Option<R> {
+    catch_unwind(AssertUnwindSafe(call)).ok()
+}
+
 impl Gate for LimitGate {
-    fn poll(&mut self, identity: &mut Identity, _: Priority, _: &mut Cx) -> Result<(), Closed> {
-        match self.in_flight.get(identity.id).copied().unwrap_or(0) < self.limit {
+    fn poll(
+        &mut self,
+        identity: &mut Identity,
+        priority: Priority,
+        cx: &mut Cx,
+    ) -> Result<(), Closed> {
+        let load = self.load(identity, priority, cx.now);
+        match load.in_flight < self.limit_for(&load) {
             true => Ok(()),
             false => Err(Closed::because(Reason::Full)),
         }
     }
 
-    fn take(&mut self, identity: &Identity, _: &mut Attempt) {
+    fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
         *self.in_flight.get_or_insert_with(identity.id, || 0) += 1;
+        self.total_in_flight += 1;
+        let load = self.load(identity, attempt.priority, attempt.admitted);
+        contain(|| self.sizing.sent(&load, attempt.serial.0));
+    }
+
+    fn settle(&mut self, identity: &mut Identity, attempt: &Attempt, fate: Fate, cx: &mut Cx) {
+        let load = self.load(identity, attempt.priority, cx.now);
+        let sample = Sample {
+            attempt: attempt.serial.0,
+            sent: attempt.admitted,
+            in_flight_when_sent: attempt.in_flight,
+            latency: fate.latency,
+            verdict: fate.verdict,
+        };
+        contain(|| self.sizing.ended(&load, &sample));
     }
 
     fn release(&mut self, attempt: &Attempt) {
         *self.in_flight.get_or_insert_with(attempt.identity, || 1) -= 1;
+        self.total_in_flight -= 1;
     }
 
-    fn limit(&self, _: &Identity) -> Option<usize> {
-        Some(self.limit)
+    fn report(&mut self, id: IdentityId, report: Report, _: &mut Cx) {
+        if report == Report::Replaced {
+            contain(|| self.sizing.forget(id.0));
+        }
+    }
+
+    fn limit(&self, identity: &Identity, now: Instant) -> Option<usize> {
+        Some(self.limit_for(&self.load(identity, Priority::Normal, now)))
     }
 }

@@ -1,6 +1,16 @@
 //! Limits the calls that each identity has in flight.
 //!
-//! The limit can be changed while requests run. Growth admits waiting requests at once. Shrinking
+//! The limit is a number, or a [`Sizing`] strategy:
+//!
+//! | Strategy | Limit |
+//! |---|---|
+//! | [`Auto`] | what the server can use, with room kept for interactive requests; the recommended one |
+//! | [`FollowHint`] | the server's `x-ms-dop-hint` |
+//! | [`Aimd`] | cut on a concurrency refusal, and grown back slowly |
+//! | [`Gradient`] | as many as add throughput, judged by latency |
+//! | [`a.and(b)`](Sizing::and), [`a.bounded(floor, ceiling)`](Sizing::bounded) | the smaller of two; kept in a range |
+//!
+//! It can be changed while requests run. Growth admits waiting requests at once. Shrinking
 //! cancels nothing: new requests wait until enough calls have ended.
 //!
 //! The count lives in the layer, so all services made from it, and from its clones, share it.
@@ -27,6 +37,9 @@
 //! ```
 
 mod gate;
+mod sizing;
+
+pub use sizing::{Aimd, Auto, Bounded, FollowHint, Gradient, Load, Sample, Sizing, Smallest};
 
 use crate::{
     Pool,
@@ -43,14 +56,14 @@ pub struct ConcurrencyLimitLayer {
 }
 
 impl ConcurrencyLimitLayer {
-    /// Allows each identity of `pool` this many calls in flight. At 0, requests wait.
-    pub fn new(pool: &Pool, limit: usize) -> Self {
-        Self { gate: GateHandle::new(pool, LimitGate::new(limit)) }
+    /// Limits each identity of `pool` to a number of calls in flight, or as a strategy decides. At 0, requests wait.
+    pub fn new(pool: &Pool, limit: impl Sizing) -> Self {
+        Self { gate: GateHandle::new(pool, LimitGate::new(Box::new(limit))) }
     }
 
-    /// Changes the limit of every identity.
-    pub fn resize(&self, limit: usize) {
-        self.gate.update(|gate: &mut LimitGate| gate.resize(limit));
+    /// Replaces the limit with another number or strategy.
+    pub fn resize(&self, limit: impl Sizing) {
+        let _old = self.gate.update(|gate: &mut LimitGate| gate.replace(Box::new(limit)));
     }
 }
 

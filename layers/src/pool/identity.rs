@@ -19,7 +19,7 @@ const QUARANTINE_PROBE: Duration = Duration::from_secs(30);
 
 /// The position of an identity in its pool. It is reused only once nothing refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct IdentityId(usize);
+pub(crate) struct IdentityId(pub(crate) usize);
 
 /// What every request writes comes first, so that threads pass only one cache line between them.
 #[repr(C, align(64))]
@@ -324,6 +324,7 @@ impl IndexMut<IdentityId> for Identities {
 }
 
 /// A gate's state for each identity, made on first use.
+#[derive(Clone, Debug)]
 pub(crate) struct PerIdentity<T>(Vec<Option<T>>);
 
 impl<T> PerIdentity<T> {
@@ -334,6 +335,17 @@ impl<T> PerIdentity<T> {
     #[inline]
     pub(crate) fn get(&self, id: IdentityId) -> Option<&T> {
         self.0.get(id.0)?.as_ref()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (IdentityId, &T)> {
+        self.0
+            .iter()
+            .enumerate()
+            .filter_map(|(index, value)| Some((IdentityId(index), value.as_ref()?)))
+    }
+
+    pub(crate) fn forget(&mut self, id: IdentityId) {
+        self.0.get_mut(id.0).map(Option::take);
     }
 
     pub(crate) fn get_or_insert_with(

@@ -1,0 +1,147 @@
+//! The environments and the workloads.
+
+use dataverse_emulator::{BudgetHeaders, Cost, Profile};
+use std::time::Duration;
+use tower::BoxError;
+
+/// The name, the number of calls, the cost of each, and whether they write.
+const WORKLOADS: [(&str, usize, Cost, bool); 6] = [
+    ("burst", 5_000, Cost::WRITE, true),
+    ("writes", 100_000, Cost::WRITE, true),
+    ("lookups", 100_000, Cost::LOOKUP, false),
+    ("reports", 1_000, Cost::REPORT, false),
+    ("bulk", 6_000, Cost::millis(2900), true),
+    ("mixed", 6_000, Cost::millis(2900), true),
+];
+
+#[derive(Clone)]
+pub(crate) struct Cell {
+    pub(crate) profile_name: String,
+    pub(crate) workload: &'static str,
+    pub(crate) profile: Profile,
+    pub(crate) identities: usize,
+    pub(crate) calls: usize,
+    pub(crate) cost: Cost,
+    pub(crate) writes: bool,
+    pub(crate) seed: u64,
+    /// The share of the first identity's budget that another client spends.
+    pub(crate) outside: f64,
+    /// What the service time is multiplied by, halfway through the calls.
+    pub(crate) change: f64,
+    /// The overrides that have been applied.
+    pub(crate) settings: Vec<String>,
+}
+
+impl Cell {
+    pub(crate) fn table() -> Vec<Self> {
+        let profiles = [
+            ("sandbox", Profile::sandbox()),
+            ("production", Profile::production()),
+            ("harsh", Profile::harsh()),
+        ];
+        let cells = profiles.iter().flat_map(|(name, profile)| {
+            WORKLOADS.map(|(workload, calls, cost, writes)| Self {
+                profile_name: name.to_string(),
+                workload,
+                profile: profile.clone(),
+                identities: 2,
+                calls,
+                cost,
+                writes,
+                seed: 1,
+                outside: 0.0,
+                change: 1.0,
+                settings: Vec::new(),
+            })
+        });
+        cells.collect()
+    }
+
+    pub(crate) fn random(seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut cell = Self::table().swap_remove(rng.usize(..WORKLOADS.len()));
+        cell.profile_name = format!("random{seed}");
+        let servers = rng.choice([1, 1, 2, 4, 8, 15]).unwrap();
+        let service_ms = cell.cost.service.as_millis() as u64 * rng.u64(50..=200) / 100;
+        let settings = [
+            format!("identities={}", rng.choice([1, 2, 2, 3, 4, 8, 16]).unwrap()),
+            format!("servers={servers}"),
+            format!("slots={}", servers * rng.usize(10..=30)),
+            format!("requests={}", rng.choice([6000, 8000]).unwrap()),
+            format!("concurrent={}", rng.choice([40, 52, 100]).unwrap()),
+            format!("hint={}", rng.choice([2, 4, 4, 12, 24, 48]).unwrap()),
+            format!("rtt_ms={}", rng.choice([5, 45, 45, 150]).unwrap()),
+            format!("service_ms={service_ms}"),
+            format!("penalty={}", rng.bool()),
+            format!("charge_queue={}", rng.bool()),
+            format!("headers={}", rng.choice(["exact", "lagging", "full", "absent"]).unwrap()),
+            format!("outside={}", rng.choice([0.0, 0.0, 0.0, 0.5]).unwrap()),
+            format!("change={}", rng.choice([1.0, 1.0, 1.0, 0.25, 4.0]).unwrap()),
+        ];
+        settings.iter().for_each(|setting| cell.set(setting).unwrap());
+        cell
+    }
+
+    pub(crate) fn name(&self) -> String {
+        format!("{}/{}", self.profile_name, self.workload)
+    }
+
+    pub(crate) fn has_live_reads(&self) -> bool {
+        self.workload == "mixed"
+    }
+
+    /// The cost of a call, when this many have been served.
+    pub(crate) fn cost_after(&self, served: f64) -> Cost {
+        let factor = if served * 2.0 < self.calls as f64 { 1.0 } else { self.change };
+        Cost { service: self.cost.service.mul_f64(factor), ..self.cost }
+    }
+
+    pub(crate) fn set(&mut self, setting: &str) -> Result<(), BoxError> {
+        let (key, value) = setting.split_once('=').ok_or("write a setting as KEY=VALUE")?;
+        self.apply(key, value).map_err(|error| format!("{setting}: {error}"))?;
+        self.settings.push(setting.to_owned());
+        Ok(())
+    }
+
+    fn apply(&mut self, key: &str, value: &str) -> Result<(), BoxError> {
+        let count = || value.parse().map(std::num::NonZeroUsize::get);
+        let seconds = |unit: f64| {
+            Ok::<_, BoxError>(Duration::try_from_secs_f64(value.parse::<f64>()? * unit)?)
+        };
+        let flag = || match value {
+            "true" | "yes" | "1" => Ok(true),
+            "false" | "no" | "0" => Ok(false),
+            _ => Err("use true or false"),
+        };
+        let profile = &mut self.profile;
+        match key {
+            "identities" => self.identities = count()?,
+            "calls" => self.calls = count()?,
+            "seed" => self.seed = value.parse()?,
+            "service_ms" => self.cost.service = seconds(0.001)?,
+            "charged" => self.cost.charged = seconds(1.0)?.as_secs_f64(),
+            "outside" => self.outside = seconds(1.0)?.as_secs_f64().min(1.0),
+            "change" => self.change = seconds(1.0)?.as_secs_f64(),
+            "rtt_ms" => profile.rtt = seconds(0.001)?,
+            "servers" => profile.servers = count()?,
+            "requests" => profile.requests = count()?,
+            "seconds" => profile.execution_time = Duration::from_secs(count()? as u64),
+            "concurrent" => profile.concurrent = count()?,
+            "hint" => profile.hint = count()?,
+            "slots" => profile.slots = count()?,
+            "penalty" => profile.penalty = flag()?,
+            "charge_queue" => profile.charge_queue = flag()?,
+            "headers" => {
+                profile.headers = match value {
+                    "exact" => BudgetHeaders::Exact,
+                    "lagging" => BudgetHeaders::Lagging,
+                    "full" => BudgetHeaders::Full,
+                    "absent" => BudgetHeaders::Absent,
+                    _ => return Err("use exact, lagging, full or absent".into()),
+                }
+            }
+            _ => return Err("no such setting".into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,149 @@
+//! Useful work through the server's limits: the recommended stack beside five baselines, against
+//! the emulator in virtual time.
+//!
+//! `cargo bench --bench goodput -- [--json] [--only PROFILE/WORKLOAD] [--policy NAME] [--set KEY=VALUE]...`
+
+mod baselines;
+mod ceiling;
+mod cell;
+mod plots;
+mod run;
+
+use cell::Cell;
+use clap::Parser;
+use run::{Policy, Report};
+use std::{
+    path::PathBuf,
+    sync::{Mutex, mpsc},
+    thread,
+};
+use tower::BoxError;
+
+#[derive(Parser)]
+struct Options {
+    /// Print one JSON object per cell and policy.
+    #[arg(long)]
+    json: bool,
+    /// Run only this cell, such as sandbox/bulk; or one profile, or one workload.
+    #[arg(long, value_name = "PROFILE/WORKLOAD")]
+    only: Option<String>,
+    /// Run only this policy.
+    #[arg(long, value_enum)]
+    policy: Vec<Policy>,
+    /// Override a setting of every cell.
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Run this many random cells in place of the table.
+    #[arg(long, value_name = "COUNT")]
+    random: Option<u64>,
+    /// The seed of the first random cell.
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// Write the plots of the docs to this folder, and nothing else.
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
+    /// Passed by cargo.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> Result<(), BoxError> {
+    let options = Options::parse();
+    if let Some(folder) = &options.plots {
+        return plots::write(folder);
+    }
+    let mut cells = match options.random {
+        Some(count) => (options.first..options.first + count).map(Cell::random).collect(),
+        None => Cell::table(),
+    };
+    if let Some(only) = &options.only {
+        cells.retain(|cell| [&cell.name(), &cell.profile_name, cell.workload].contains(&&**only));
+    }
+    for cell in &mut cells {
+        options.set.iter().try_for_each(|setting| cell.set(setting))?;
+    }
+    if cells.is_empty() {
+        return Err("no cell has that name; try one such as sandbox/bulk".into());
+    }
+    let policies = if options.policy.is_empty() { &Policy::ALL[..] } else { &options.policy };
+
+    if !options.json {
+        let names: String = policies.iter().map(|policy| format!("{:>8}", policy.name())).collect();
+        println!("{:<20}{names} ceiling  (calls a second, emulator figures)", "cell");
+    }
+    in_parallel(
+        &cells,
+        |cell| policies.iter().map(|&policy| run::run(cell, policy)).collect(),
+        |cell, reports| match options.json {
+            true => reports.iter().for_each(|report| println!("{}", to_json(cell, report))),
+            false => println!("{}", to_row(cell, &reports)),
+        },
+    );
+    Ok(())
+}
+
+/// Works on the cells with every core, and shows the results in order.
+fn in_parallel(
+    cells: &[Cell],
+    work: impl Fn(&Cell) -> Vec<Report> + Sync,
+    show: impl Fn(&Cell, Vec<Report>),
+) {
+    let (senders, results): (Vec<_>, Vec<_>) = cells.iter().map(|_| mpsc::channel()).unzip();
+    let jobs = Mutex::new(cells.iter().zip(senders));
+    let next = || jobs.lock().unwrap().next();
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                std::iter::from_fn(next).for_each(|(cell, done)| done.send(work(cell)).unwrap())
+            });
+        }
+        cells.iter().zip(results).for_each(|(cell, result)| show(cell, result.recv().unwrap()));
+    });
+}
+
+fn to_json(cell: &Cell, report: &Report) -> serde_json::Value {
+    let mut line = serde_json::json!({
+        "profile": cell.profile_name,
+        "workload": cell.workload,
+        "policy": report.policy.name(),
+        "calls_per_s": report.calls_per_s,
+        "ceiling": ceiling::calls_per_s(cell),
+        "failed": report.failed,
+        "refused": report.refused,
+        "refused_concurrency": report.refused_concurrency,
+    });
+    if let Some(p99) = report.live_p99_s() {
+        // JSON has no infinity.
+        line["live_p99_s"] = p99.min(f64::MAX).into();
+    }
+    line
+}
+
+fn to_row(cell: &Cell, reports: &[Report]) -> String {
+    let figure = |value: f64| {
+        format!("{value:>8.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize)
+    };
+    let ceiling = ceiling::calls_per_s(cell);
+    let rates: String = reports.iter().map(|report| figure(report.calls_per_s)).collect();
+    let mut row = format!("{:<20}{rates}{}", cell.name(), figure(ceiling));
+
+    if let Some(ours) = reports.iter().find(|report| report.policy == Policy::Ours) {
+        row += &format!("  ours: {:.0}% of ceiling", 100.0 * ours.calls_per_s / ceiling);
+        let peers = reports.iter().filter(|report| report.policy.is_peer());
+        if let Some(best) = peers.map(|report| report.calls_per_s).reduce(f64::max) {
+            row += &format!(", {:.2}x best peer", ours.calls_per_s / best);
+        }
+        let Report { failed, refused, refused_concurrency, .. } = ours;
+        row += &format!(
+            ", {failed} failed, {refused} refused ({refused_concurrency} for concurrency)"
+        );
+    }
+    let live: String = reports.iter().filter_map(Report::live_p99_s).map(figure).collect();
+    if !live.is_empty() {
+        row += &format!("\n{:<20}{live}", "  live p99, s");
+    }
+    if !cell.settings.is_empty() && cell.profile_name.starts_with("random") {
+        row += &format!("\n  {}", cell.settings.join(" "));
+    }
+    row
+}

@@ -1,0 +1,225 @@
+//! Runs one policy in one cell.
+
+use crate::{
+    baselines::{Baseline, Rules},
+    cell::Cell,
+};
+use dataverse_emulator::{AppUser, Cost, Emulator};
+use dataverse_tower::{Dataverse, Priority, Transport};
+use futures_util::{StreamExt, future::join_all, stream};
+use http::{HeaderValue, Request};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
+};
+use tokio::time::{Instant, sleep, sleep_until};
+use tower::ServiceExt;
+
+const OUTSTANDING: usize = 4096;
+const LIVE_READS: u32 = 1800;
+const LIVE_SPACING: Duration = Duration::from_millis(500);
+const ROW: &str = "/api/data/v9.2/accounts(00000000-0000-0000-0000-000000000001)";
+
+/// Marks calls whose cost is not the workload's, in microseconds. Only the emulator reads it.
+const COST_HEADER: &str = "x-cost";
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum Policy {
+    Sdk,
+    Pool,
+    Recipe,
+    Ppds,
+    Tuned,
+    Ours,
+}
+
+impl Policy {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Sdk, Self::Pool, Self::Recipe, Self::Ppds, Self::Tuned, Self::Ours];
+
+    pub(crate) fn name(self) -> &'static str {
+        ["sdk", "pool", "recipe", "ppds", "tuned", "ours"][self as usize]
+    }
+
+    /// `tuned` is chosen after the fact, so no user has it.
+    pub(crate) fn is_peer(self) -> bool {
+        !matches!(self, Self::Tuned | Self::Ours)
+    }
+}
+
+pub(crate) struct Report {
+    pub(crate) policy: Policy,
+    pub(crate) calls_per_s: f64,
+    pub(crate) failed: usize,
+    pub(crate) refused: u64,
+    pub(crate) refused_concurrency: u64,
+    /// The second at which each call of the workload succeeded.
+    pub(crate) successes: Vec<f64>,
+    /// The second at which each live read was due, and its latency; infinite if it failed.
+    pub(crate) live: Vec<(f64, f64)>,
+}
+
+impl Report {
+    pub(crate) fn live_p99_s(&self) -> Option<f64> {
+        let mut latencies: Vec<_> = self.live.iter().map(|&(_, latency)| latency).collect();
+        latencies.sort_by(f64::total_cmp);
+        latencies.get(latencies.len() * 99 / 100).copied()
+    }
+}
+
+pub(crate) fn run(cell: &Cell, policy: Policy) -> Report {
+    let hint = cell.profile.hint;
+    let variants = match policy {
+        Policy::Sdk => vec![Some(Rules::Sdk { in_flight: hint })],
+        Policy::Pool => vec![Some(Rules::Pool)],
+        Policy::Recipe => vec![Some(Rules::Recipe)],
+        Policy::Ppds => vec![Some(Rules::Ppds { per_identity: hint })],
+        Policy::Tuned => {
+            [4, 8, 16, 32, 48].map(|per_identity| Some(Rules::Ppds { per_identity })).into()
+        }
+        Policy::Ours => vec![None],
+    };
+    let reports = variants.into_iter().map(|rules| {
+        fastrand::seed(cell.seed);
+        let mut runtime = tokio::runtime::Builder::new_current_thread();
+        runtime
+            .enable_time()
+            .start_paused(true)
+            .build()
+            .unwrap()
+            .block_on(simulate(cell, policy, rules))
+    });
+    reports.max_by(|a, b| a.calls_per_s.total_cmp(&b.calls_per_s)).unwrap()
+}
+
+enum Client {
+    Ours(Dataverse),
+    Baseline(Baseline),
+}
+
+impl Client {
+    /// The recommended stack with its defaults, signing in as it would anywhere.
+    fn ours(emulator: &Emulator, users: &[AppUser]) -> Self {
+        let url = emulator.url();
+        let mut builder =
+            Dataverse::builder().transport(Transport::new(emulator.clone())).authority_host(&url);
+        for (number, user) in users.iter().enumerate() {
+            builder = builder.connection_string(&number.to_string(), &user.connection_string(&url));
+        }
+        Self::Ours(builder.build().unwrap())
+    }
+
+    async fn call(&self, mut request: Request<String>, priority: Option<Priority>) -> bool {
+        match self {
+            Self::Baseline(baseline) => {
+                baseline.call(request, priority == Some(Priority::Interactive)).await
+            }
+            Self::Ours(dataverse) => {
+                priority.map(|priority| request.extensions_mut().insert(priority));
+                dataverse.send(request).await.is_ok_and(|response| response.status().is_success())
+            }
+        }
+    }
+}
+
+async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
+    let emulator = Emulator::seeded(cell.profile.clone(), cell.seed);
+    emulator.keep_calls(0);
+    let users: Vec<_> =
+        (0..cell.identities).map(|number| emulator.add_user(&number.to_string())).collect();
+    emulator.set_token_lifetime(Duration::MAX);
+    let tokens: Vec<_> = users.iter().map(bearer).collect();
+    emulator.set_token_lifetime(Duration::from_secs(3599));
+    let seeding =
+        write(Request::patch(ROW).header("authorization", bearer(&emulator.add_user("seeder"))));
+    emulator.clone().oneshot(seeding).await.unwrap();
+
+    let (served, costs) = (AtomicUsize::new(0), cell.clone());
+    emulator.set_cost(move |call| match call.header(COST_HEADER) {
+        Some(micros) => {
+            Cost { service: Duration::from_micros(micros.parse().unwrap()), charged: 1.0 }
+        }
+        None => costs.cost_after(served.fetch_add(1, Ordering::Relaxed) as f64),
+    });
+    let outsider = (cell.outside > 0.0)
+        .then(|| tokio::spawn(spend_outside(cell.clone(), emulator.clone(), tokens[0].clone())));
+    let client = match rules {
+        Some(rules) => Client::Baseline(Baseline::new(rules, &emulator, tokens)),
+        None => Client::ours(&emulator, &users),
+    };
+
+    let started = Instant::now();
+    let work = stream::iter(0..cell.calls).map(async |_| {
+        let request = match cell.writes {
+            true => write(Request::post("/api/data/v9.2/accounts")),
+            false => Request::get(ROW).body(String::new()).unwrap(),
+        };
+        let succeeded =
+            client.call(request, cell.has_live_reads().then_some(Priority::Background)).await;
+        (succeeded, started.elapsed().as_secs_f64())
+    });
+    let live = (0..if cell.has_live_reads() { LIVE_READS } else { 0 }).map(async |number| {
+        let due = LIVE_SPACING * number;
+        sleep_until(started + due).await;
+        let succeeded =
+            client.call(read_costing(Cost::LOOKUP.service), Some(Priority::Interactive)).await;
+        (
+            due.as_secs_f64(),
+            if succeeded { (started.elapsed() - due).as_secs_f64() } else { f64::INFINITY },
+        )
+    });
+    let (ends, live) =
+        tokio::join!(work.buffer_unordered(OUTSTANDING).collect::<Vec<_>>(), join_all(live));
+    outsider.inspect(|outsider| outsider.abort());
+
+    let successes: Vec<_> =
+        ends.iter().filter(|(succeeded, _)| *succeeded).map(|&(_, at)| at).collect();
+    let usage = emulator.usage();
+    Report {
+        policy,
+        calls_per_s: successes.len() as f64 / ends.last().unwrap().1,
+        failed: cell.calls - successes.len()
+            + live.iter().filter(|(_, latency)| latency.is_infinite()).count(),
+        refused: usage.refused,
+        refused_concurrency: usage.refused_concurrency,
+        successes,
+        live,
+    }
+}
+
+/// Another client of the first identity, which spends its share of both budgets at an even pace.
+/// The emulator counts its refusals with the rest.
+async fn spend_outside(cell: Cell, emulator: Emulator, token: HeaderValue) {
+    let profile = &cell.profile;
+    let calls = cell.outside * (profile.requests * profile.servers) as f64;
+    let mut request = read_costing(profile.execution_time.div_f64(profile.requests as f64));
+    request.headers_mut().insert("authorization", token);
+    let (pauses, mut paused) = tokio::sync::mpsc::unbounded_channel();
+    let mut next = Instant::now();
+    loop {
+        next += profile.window.div_f64(calls);
+        sleep_until(next).await;
+        if let Some(wait) = std::iter::from_fn(|| paused.try_recv().ok()).max() {
+            sleep(wait).await;
+            while paused.try_recv().is_ok() {}
+            next = Instant::now();
+        }
+        let (response, pauses) = (emulator.clone().oneshot(request.clone()), pauses.clone());
+        tokio::spawn(async move {
+            dataverse_tower::classify::retry_after(response.await.unwrap().headers())
+                .map(|wait| pauses.send(wait))
+        });
+    }
+}
+
+fn bearer(user: &AppUser) -> HeaderValue {
+    format!("Bearer {}", user.token()).try_into().unwrap()
+}
+
+fn write(request: http::request::Builder) -> Request<String> {
+    request.header("content-type", "application/json").body("{}".to_owned()).unwrap()
+}
+
+fn read_costing(service: Duration) -> Request<String> {
+    Request::get(ROW).header(COST_HEADER, service.as_micros() as u64).body(String::new()).unwrap()
+}

@@ -1,0 +1,110 @@
+//! What one identity has spent, and what its refusals have taught.
+
+use super::ledger::{Ledger, REQUESTS, SECONDS, Spend};
+use crate::classify::Signals;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// Dataverse's documented limits, for one user on one web server.
+pub(super) const DOCUMENTED: Spend = [6000.0, 1200.0];
+
+/// A refusal at less than this share of them says more about another client than about the limit.
+const LEAST_LESSON: f64 = 0.1;
+
+/// The share of its budget that the headers must show as left, or else it counts as nearly gone.
+const NEARLY_GONE: f64 = 0.08;
+
+pub(super) struct Account {
+    /// Of interactive calls, and of the others.
+    pub(super) live: Ledger,
+    pub(super) other: Ledger,
+    pub(super) live_in_flight: usize,
+    pub(super) other_in_flight: usize,
+    pub(super) last_other: Option<Instant>,
+    /// Cleared by a refusal.
+    pub(super) last_answer: Option<Instant>,
+    pub(super) lessons: [Option<Lesson>; 2],
+    /// The most that the headers have shown as left, and whether they now show little of it.
+    most_left: Spend,
+    nearly_gone: bool,
+}
+
+/// The level at which the server last refused.
+#[derive(Clone, Copy)]
+pub(super) struct Lesson {
+    pub(super) level: f64,
+    pub(super) at: Instant,
+    /// It was refused at this level before, so it is not tried again for a while.
+    confirmed: bool,
+}
+
+impl Account {
+    pub(super) fn new(window: Duration) -> Self {
+        Self {
+            live: Ledger::new(window),
+            other: Ledger::new(window),
+            live_in_flight: 0,
+            other_in_flight: 0,
+            last_other: None,
+            last_answer: None,
+            lessons: [None; 2],
+            most_left: [0.0; 2],
+            nearly_gone: false,
+        }
+    }
+
+    /// While the headers warn, other work is slowed to a trickle. It is not stopped: they may lie.
+    pub(super) fn next_trickle(&self, window: Duration) -> Option<Instant> {
+        self.last_other.filter(|_| self.nearly_gone).map(|at| at + window / 20)
+    }
+
+    /// Returns the level that was learned. The refusals of one burst teach once.
+    pub(super) fn refused(
+        &mut self,
+        which: usize,
+        spent: f64,
+        sent: Instant,
+        now: Instant,
+    ) -> Option<f64> {
+        self.last_answer = None;
+        let earlier = self.lessons[which];
+        if earlier.is_some_and(|lesson| sent <= lesson.at)
+            || spent < DOCUMENTED[which] * LEAST_LESSON
+        {
+            return None;
+        }
+        let confirmed = earlier.is_some_and(|lesson| (spent / lesson.level - 1.0).abs() < 0.05);
+        self.lessons[which] = Some(Lesson { level: spent, at: now, confirmed });
+        Some(spent)
+    }
+
+    pub(super) fn answered(&mut self, spent: Spend, signals: Signals, now: Instant) {
+        self.last_answer = Some(now);
+        for (lesson, spent) in self.lessons.iter_mut().zip(spent) {
+            lesson.take_if(|lesson| spent > lesson.level * 1.25);
+        }
+        let mut left = [None; 2];
+        left[REQUESTS] = signals.requests_left.map(|left| left as f64);
+        left[SECONDS] = signals.time_left.map(|left| left.as_secs_f64());
+        self.nearly_gone = false;
+        for (most, left) in self.most_left.iter_mut().zip(left) {
+            *most = left.map_or(*most, |left| left.max(*most));
+            self.nearly_gone |= left.is_some_and(|left| left < *most * NEARLY_GONE);
+        }
+    }
+}
+
+impl Lesson {
+    /// When the level may be tried again.
+    pub(super) fn rests_until(self, window: Duration) -> Option<Instant> {
+        self.confirmed.then(|| self.at + window / 10)
+    }
+
+    /// What is in flight may not exceed the distance to the level, from either side of it.
+    pub(super) fn allows(self, spent: f64, reserved: f64, window: Duration, now: Instant) -> bool {
+        match self.rests_until(window).is_some_and(|until| now < until) {
+            true => spent + reserved < self.level * 0.99,
+            false => reserved <= (spent - self.level).abs(),
+        }
+    }
+}

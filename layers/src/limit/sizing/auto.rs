@@ -1,0 +1,82 @@
+use super::{Aimd, Bounded, DOCUMENTED_LIMIT, Gradient, Load, Sample, Sizing, live::LiveGuard};
+use crate::Priority;
+
+/// Below the lowest concurrency limit reported, which is 40; its pause lasts minutes.
+const SAFE_LIMIT: usize = 32;
+
+/// A refusal below this comes from another client that uses the same identity.
+const LEAST_LIMIT: usize = 4;
+
+/// Finds what the server can use, and keeps interactive requests out of its queue.
+///
+/// - An identity gets at most 32 calls in flight, or the server's hint up to 52 if that is higher.
+///   A concurrency refusal lowers that, as in [`Aimd`].
+/// - Within that, the total follows [`Gradient`].
+/// - [`Interactive`](Priority::Interactive) requests are not held to the total. For a minute after
+///   each, other work leaves an eighth of every identity's slots free, and is kept short of the
+///   load at which their latency rises.
+#[derive(Clone, Debug)]
+pub struct Auto {
+    refusals: Bounded<Aimd>,
+    gradient: Gradient,
+    guard: Option<LiveGuard>,
+}
+
+impl Auto {
+    /// The strategy. It has no settings.
+    pub fn new() -> Self {
+        let refusals = Aimd::new(DOCUMENTED_LIMIT).bounded(LEAST_LIMIT, DOCUMENTED_LIMIT);
+        Self { refusals, gradient: Gradient::new(), guard: None }
+    }
+}
+
+impl Default for Auto {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Sizing for Auto {
+    fn limit(&self, load: &Load) -> usize {
+        let most = load.hint.unwrap_or(0).max(SAFE_LIMIT).min(self.refusals.limit(load));
+        if load.priority == Priority::Interactive {
+            return most;
+        }
+        let limit = most.min(self.gradient.limit(load));
+        match self.guard.as_ref().filter(|guard| guard.is_on(load.now)) {
+            None => limit,
+            // Each identity keeps one call, or steady interactive traffic would starve the rest.
+            Some(guard) => limit.min(most - most.div_ceil(8)).min(load.share_of(guard.room())),
+        }
+    }
+
+    fn sent(&mut self, load: &Load, attempt: u64) {
+        if load.priority != Priority::Interactive {
+            return self.gradient.sent(load, attempt);
+        }
+        self.guard.take_if(|guard| !guard.is_on(load.now));
+        let new = || LiveGuard::new(self.gradient.total(), load.now);
+        self.guard.get_or_insert_with(new).live_sent(load.now);
+    }
+
+    fn ended(&mut self, load: &Load, sample: &Sample) {
+        self.refusals.ended(load, sample);
+        let is_live = load.priority == Priority::Interactive;
+        if !is_live {
+            self.gradient.ended(load, sample);
+        }
+        let knee = self.gradient.found_knee.take();
+        match &mut self.guard {
+            Some(guard) if is_live => guard.live_ended(load, sample),
+            Some(guard) => {
+                guard.other_ended(load, sample);
+                knee.inspect(|&knee| guard.cut(knee, load.now));
+            }
+            None => {}
+        }
+    }
+
+    fn forget(&mut self, identity: usize) {
+        self.refusals.forget(identity);
+    }
+}

@@ -1,0 +1,144 @@
+//! Strategies that decide the concurrency limit.
+
+mod aimd;
+mod auto;
+mod combine;
+mod gradient;
+mod live;
+mod round;
+
+pub use aimd::Aimd;
+pub use auto::Auto;
+pub use combine::{Bounded, Smallest};
+pub use gradient::Gradient;
+
+use crate::{Priority, classify::Verdict};
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// Decides how many calls each identity may have in flight. A `usize` is a fixed limit.
+///
+/// One strategy serves all identities of a layer. It runs under the pool's lock, so it must be
+/// quick and must not call the pool. While `limit` panics, the limit is 1. Waiting requests are
+/// looked at again whenever a call ends, not as time passes.
+///
+/// ```
+/// use dataverse_tower_layers::limit::{FollowHint, Load, Sizing};
+/// use dataverse_tower_layers::{ConcurrencyLimitLayer, Pool, Priority};
+///
+/// /// Keeps imports to two calls at a time.
+/// struct GentleImports;
+///
+/// impl Sizing for GentleImports {
+///     fn limit(&self, load: &Load) -> usize {
+///         if load.priority == Priority::Background { 2 } else { usize::MAX }
+///     }
+/// }
+///
+/// let sizing = FollowHint.bounded(4, 16).and(GentleImports);
+/// let limit = ConcurrencyLimitLayer::new(&Pool::new(["a"])?, sizing);
+/// # Ok::<(), tower::BoxError>(())
+/// ```
+pub trait Sizing: Send + 'static {
+    /// The limit for a request that wants to go now.
+    fn limit(&self, load: &Load) -> usize;
+
+    /// An attempt was admitted, and `load` counts it. Later attempts have higher numbers.
+    fn sent(&mut self, load: &Load, attempt: u64) {
+        let _ = (load, attempt);
+    }
+
+    /// An attempt has ended, and `load` still counts it.
+    fn ended(&mut self, load: &Load, sample: &Sample) {
+        let _ = (load, sample);
+    }
+
+    /// From now on, this [`Load::identity`] stands for a new identity.
+    fn forget(&mut self, identity: usize) {
+        let _ = identity;
+    }
+
+    /// The smaller of this limit and `other`.
+    fn and<S: Sizing>(self, other: S) -> Smallest<Self, S>
+    where
+        Self: Sized,
+    {
+        Smallest(self, other)
+    }
+
+    /// This limit, kept from `floor` to `ceiling`. The ceiling wins if they cross.
+    fn bounded(self, floor: usize, ceiling: usize) -> Bounded<Self>
+    where
+        Self: Sized,
+    {
+        Bounded { inner: self, floor, ceiling }
+    }
+}
+
+/// One identity at one moment, as a [`Sizing`] strategy sees it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Load {
+    /// A small number that stands for the identity, fit to index a `Vec`.
+    pub identity: usize,
+    /// Its calls in flight through this layer.
+    pub in_flight: usize,
+    /// Those of all identities.
+    pub total_in_flight: usize,
+    /// Its latest `x-ms-dop-hint`.
+    pub hint: Option<usize>,
+    /// The priority of the request in question.
+    pub priority: Priority,
+    /// The present.
+    pub now: Instant,
+}
+
+impl Load {
+    /// The identity's limit, if all identities together may have `total` calls in flight.
+    pub fn share_of(&self, total: usize) -> usize {
+        total.saturating_sub(self.total_in_flight - self.in_flight)
+    }
+}
+
+/// An attempt that has ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sample {
+    /// Its number, as given to [`Sizing::sent`].
+    pub attempt: u64,
+    /// When it was sent.
+    pub sent: Instant,
+    /// The calls that its identity then had in flight in all stacks, itself included.
+    pub in_flight_when_sent: usize,
+    /// How long it took.
+    pub latency: Duration,
+    /// What it showed. `None` if its caller left.
+    pub verdict: Option<Verdict>,
+}
+
+impl Sample {
+    /// The latency in seconds, if it says anything about the server's speed.
+    fn answered_in(&self) -> Option<f64> {
+        (self.verdict == Some(Verdict::Answered)).then_some(self.latency.as_secs_f64())
+    }
+}
+
+impl Sizing for usize {
+    fn limit(&self, _: &Load) -> usize {
+        *self
+    }
+}
+
+/// Follows the server's `x-ms-dop-hint`, up to the documented limit of 52. Until there is a hint
+/// it allows 5, as Microsoft's SDK does.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FollowHint;
+
+/// Dataverse's documented limit on concurrent requests.
+const DOCUMENTED_LIMIT: usize = 52;
+
+impl Sizing for FollowHint {
+    fn limit(&self, load: &Load) -> usize {
+        load.hint.unwrap_or(5).min(DOCUMENTED_LIMIT)
+    }
+}
