@@ -10,7 +10,7 @@ use std::{
 };
 use tokio::{
     sync::oneshot,
-    time::{Instant, sleep, sleep_until},
+    time::{Instant, sleep_until},
 };
 use tower::ServiceExt;
 
@@ -62,7 +62,8 @@ impl Baseline {
             recent: RefCell::default(),
             spent: Cell::default(),
         };
-        let members = tokens.into_iter().map(member).collect();
+        let used = if let Rules::Sdk { .. } = rules { 1 } else { tokens.len() };
+        let members = tokens.into_iter().take(used).map(member).collect();
         Self {
             rules,
             emulator: emulator.clone(),
@@ -83,12 +84,7 @@ impl Baseline {
 
     async fn sdk(&self, mut request: Request<String>) -> bool {
         request.headers_mut().insert("cookie", HeaderValue::from_static("ARRAffinity=0"));
-        loop {
-            match self.attempt(&self.members[0], &request).await {
-                Ok(succeeded) => return succeeded,
-                Err(retry_after) => sleep(retry_after).await,
-            }
-        }
+        self.ppds(request).await
     }
 
     async fn ppds(&self, request: Request<String>) -> bool {

@@ -84,7 +84,7 @@ impl Error {
     }
 
     /// Wraps the error of a transport that knows it sent nothing, so that the request is replayed
-    /// whatever its method. The connect errors of hyper and reqwest need no wrapping.
+    /// whatever its method. The connect errors of hyper's client need no wrapping.
     pub fn connect(source: impl Into<BoxError>) -> Self {
         let source = source.into();
         // The outer errors of a chain can hold the URL, and with it a row id.
@@ -161,7 +161,7 @@ impl From<BoxError> for Error {
     fn from(error: BoxError) -> Self {
         match error.downcast::<Self>() {
             Ok(ours) => *ours,
-            Err(other) if chain(&*other).any(classify::is_connect_error) => Self::connect(other),
+            Err(other) if classify::is_connect_error(&*other) => Self::connect(other),
             Err(other) if chain(&*other).any(is_timeout) => {
                 Self::unknown(ErrorKind::TimedOut, "the transport timed out").caused_by(other)
             }

@@ -137,12 +137,14 @@ impl Lease {
         tenure.attempts_in_flight += 1;
     }
 
-    pub(crate) fn end_attempt(&self, may_have_run: bool) {
+    /// Returns whether the lease has lost its identity.
+    pub(crate) fn end_attempt(&self, may_have_run: bool) -> bool {
         let mut tenure = self.0.lock();
         tenure.attempts_in_flight = tenure.attempts_in_flight.saturating_sub(1);
         tenure.settled |= may_have_run;
         if !tenure.settled && tenure.attempts_in_flight == 0 {
             tenure.identity = None;
         }
+        tenure.identity.is_none()
     }
 }

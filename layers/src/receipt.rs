@@ -34,8 +34,7 @@ pub(crate) struct Setback {
     pub(crate) pool: Pool,
     pub(crate) call: CallId,
     pub(crate) wait_limit: WaitLimit,
-    /// The identity is now held back as broken, so a replay waits for it to recover.
-    pub(crate) outage: bool,
+
     /// The pool has never had an answer, so its settings may be wrong.
     pub(crate) unproven: bool,
 }

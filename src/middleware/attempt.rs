@@ -40,7 +40,6 @@ pub(super) async fn send(
     let url = attempt.url().clone();
 
     let result = next.run(attempt, extensions).await;
-    extensions.remove::<Ticket>();
     match result {
         Ok(response) if is_write && *response.url() != url && !response.status().is_success() => {
             Err(REDIRECTED.into())
@@ -52,7 +51,10 @@ pub(super) async fn send(
         }
         // reqwest reports a redirect's connect error as the original request's.
         Err(error) if error.is_connect() && left.load(Relaxed) => Err(REDIRECTED.into()),
-        Err(error) if error.is_timeout() && !error.is_connect() => {
+        Err(reqwest_middleware::Error::Reqwest(error)) if error.is_connect() => {
+            Err(Error::connect(error.without_url()).into())
+        }
+        Err(error) if error.is_timeout() => {
             Err(io::Error::new(io::ErrorKind::TimedOut, error.without_url()).into())
         }
         Err(reqwest_middleware::Error::Reqwest(error)) => Err(error.without_url().into()),

@@ -113,6 +113,7 @@ impl Middleware for TowerMiddleware {
             response = self.stack.send(request) => response,
             never = send_attempts => never,
         };
+        extensions.remove::<crate::Ticket>();
         let response = response.map_err(reqwest_middleware::Error::middleware)?;
         Ok(with_url(response, url).map(reqwest::Body::wrap).into())
     }

@@ -132,6 +132,11 @@ where
                         trip.deliver(response, verdict);
                         return Poll::Ready(result);
                     }
+                    // The head of a 429 is enough to pause on, should the caller leave during its body.
+                    trip.claim.provisional = (result.as_ref().ok())
+                        .map(|response| classify::by_head(response, path, &**classifier))
+                        .filter(|verdict| matches!(verdict, Verdict::Throttled(_)))
+                        .map(Box::new);
                     this.step.set(Step::Classifying {
                         classified: classify::in_full(result, path, classifier),
                     });
@@ -215,7 +220,7 @@ impl Trip {
                 pool: pool.clone(),
                 call: account.call,
                 wait_limit: account.wait_limit,
-                outage: account.outage,
+
                 unproven: account.unproven,
             })),
         };

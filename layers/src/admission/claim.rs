@@ -7,7 +7,7 @@ use super::{
     gate::GateSet,
     state::{Account, Ending, Pass, SENT_TWICE, Standing},
 };
-use crate::{Error, Pool, handle::Handle};
+use crate::{Error, Pool, classify::Verdict, handle::Handle};
 use http::{HeaderMap, HeaderValue, Request, header};
 use std::{
     fmt,
@@ -24,11 +24,13 @@ use tokio::time::{Instant, Sleep};
 pub(crate) struct Claim {
     pub(super) queue: Handle<QueueHandle>,
     entry: Option<(CallKey, CallId)>,
+    /// What to report if the claim is dropped before the real verdict is in.
+    pub(super) provisional: Option<Box<Verdict>>,
 }
 
 impl Claim {
     pub(super) fn new(queue: Handle<QueueHandle>) -> Self {
-        Self { queue, entry: None }
+        Self { queue, entry: None, provisional: None }
     }
 
     /// Enters the queue on the first poll, and puts a ticket in `request` once it is admitted.
@@ -67,7 +69,10 @@ impl Claim {
             watch.waker = Some(cx.waker().clone());
             return Poll::Pending;
         };
-        if waker.will_wake(cx.waker()) && Instant::now() < watch.not_before {
+        if waker.will_wake(cx.waker())
+            && Instant::now() < watch.not_before
+            && !self.queue.pool.0.has_lost_timer()
+        {
             return Poll::Pending;
         }
         waker.clone_from(cx.waker());
@@ -97,7 +102,7 @@ impl Claim {
     #[inline]
     pub(super) fn take(&mut self) -> Option<Self> {
         let entry = self.entry.take()?;
-        Some(Self { queue: self.queue.clone(), entry: Some(entry) })
+        Some(Self { queue: self.queue.clone(), entry: Some(entry), provisional: None })
     }
 }
 
@@ -105,7 +110,7 @@ impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
         if let Some((key, _)) = self.entry {
-            self.queue.pool.0.with(|state| state.leave(key));
+            self.queue.pool.0.with(|state| state.leave(key, self.provisional.as_deref().copied()));
         }
     }
 }

@@ -74,24 +74,41 @@ impl State {
             let usable = |route: Route| open.iter().any(|&id| route.allows(id));
             let Some((place, key, route)) = line.first(priority, usable) else { continue };
 
-            // Its lease may have moved to another identity while it waited.
-            let current =
-                self.calls[key].terms.lease.as_ref().map_or(Ok(route), |_| self.route(key));
-            match current {
-                Ok(current) if current == route => {
-                    self.queues[queue].line.serve(priority, place);
-                    open.retain(|id| route.allows(*id));
-                    self.admit_by_strategy(key, &open);
-                }
-                Ok(route) => {
-                    let waker = self.leave_line(key);
-                    self.join_line(key, LaneKey { priority, route }, place, waker);
-                }
-                Err(error) => self.refuse(key, error, None),
+            if !self.follow_lease(key) {
+                self.queues[queue].line.serve(priority, place);
+                open.retain(|id| route.allows(*id));
+                self.admit_by_strategy(key, &open);
             }
             return true;
         }
         false
+    }
+
+    /// Moves a waiting call whose lease has gained or lost an identity. Returns whether it did.
+    fn follow_lease(&mut self, key: CallKey) -> bool {
+        let call = &self.calls[key];
+        let (Some(_), &Stage::Waiting { lane, place, .. }) = (&call.terms.lease, &call.stage)
+        else {
+            return false;
+        };
+        match self.route(key) {
+            Ok(route) if route == lane.route => return false,
+            Ok(route) => {
+                let waker = self.leave_line(key);
+                self.join_line(key, LaneKey { route, ..lane }, place, waker);
+            }
+            Err(error) => self.refuse(key, error, None),
+        }
+        true
+    }
+
+    /// Frees the calls that wait for `identity` because of a lease that has left it.
+    pub(super) fn reroute_leases(&mut self, identity: IdentityId) {
+        let lanes = self.turns.iter().flat_map(|&queue| self.queues[queue].line.lanes());
+        let pinned = lanes.filter(|(lane, _)| lane.route == Route::Only(identity));
+        for key in pinned.flat_map(|(_, calls)| calls).collect::<Vec<_>>() {
+            self.follow_lease(key);
+        }
     }
 
     fn route(&self, key: CallKey) -> Result<Route, Error> {

@@ -209,8 +209,7 @@ impl GateHandle {
 
 impl Drop for GateHandle {
     fn drop(&mut self) {
-        // Dropped outside the lock, since a user's strategy may own a layer of this pool.
-        let _gate = self.pool.0.with(|state| state.remove_gate(self.key));
+        self.pool.0.with(|state| state.remove_gate(self.key));
     }
 }
 

@@ -31,6 +31,8 @@ struct Outlook {
     last_answer: Option<Instant>,
     /// Not even failing open would find an identity.
     binding: bool,
+    /// The settings have been seen to work, so failures are an outage.
+    has_worked: bool,
 }
 
 enum Decision {
@@ -114,6 +116,7 @@ impl State {
             Decision::Fail(failure) => self.fail(key, lane, failure, outlook),
             Decision::FailOpen => self.fail_open(key, lane),
             Decision::Wait { until } => {
+                self.cx.effects.depends_on_timer |= outlook.reason > Some(Reason::Full);
                 let stalls_at = call.entered + STALL;
                 if !queue.stall_logged && stalls_at <= now {
                     queue.stall_logged = true;
@@ -145,8 +148,13 @@ impl State {
         lane: LaneKey,
         is_enough: impl Fn(&Outlook) -> bool,
     ) -> Outlook {
-        let mut outlook =
-            Outlook { reason: None, not_before: None, last_answer: None, binding: true };
+        let mut outlook = Outlook {
+            reason: None,
+            not_before: None,
+            last_answer: None,
+            binding: true,
+            has_worked: self.has_worked,
+        };
         for id in self.identities.ids().filter(|&id| lane.route.allows(id)) {
             if self.identities[id].is_retired() {
                 continue;
@@ -161,6 +169,10 @@ impl State {
                     .map_or(not_before, |_| outlook.not_before.min(not_before)),
                 last_answer: outlook.last_answer.max(self.identities[id].last_answer),
                 binding: outlook.binding && binding,
+                has_worked: match lane.route {
+                    Route::Only(_) => self.identities[id].last_answer.is_some(),
+                    _ => self.has_worked,
+                },
             };
             if is_enough(&outlook) {
                 break;
@@ -252,13 +264,13 @@ fn decide(
         return Decision::Fail(Failure::OutOfTime);
     }
 
-    let broken_limit = match (reason, outlook.last_answer) {
+    let broken_limit = match (reason, outlook.has_worked) {
         (Reason::SigningIn | Reason::Full | Reason::OverBudget | Reason::Paused, _) => None,
         // The caller has a response to fall back on.
         _ if matches!(lane.route, Route::Except(_)) => Some(now),
-        (Reason::Quarantined, None) => Some(now),
-        (_, None) => Some(call.since() + UNPROVEN_PATIENCE),
-        (_, Some(_)) => (lane.priority == Priority::Interactive).then_some(now),
+        (Reason::Quarantined, false) => Some(now),
+        (_, false) => Some(call.since() + UNPROVEN_PATIENCE),
+        (_, true) => (lane.priority == Priority::Interactive).then_some(now),
     };
     let stall_limit = match call.wait_limit {
         WaitLimit::Total(_) => None,

@@ -1,7 +1,7 @@
 //! A pool's state, and the life of a call in it.
 
 use super::{
-    CallId, Cx, Fate, Gate, Reason, Report,
+    CallId, Cx, Fate, Gate, Report,
     call::{Call, CallKey, Phase, Slot, Stage, Terms},
     gate::{GateKey, GateSet},
     latency::Latencies,
@@ -31,6 +31,8 @@ use tokio::time::Instant;
 pub(crate) struct State {
     pub(super) calls: Slab<Call>,
     last_entry: CallId,
+    /// Some identity has had an answer, so the settings are right.
+    pub(super) has_worked: bool,
     latencies: Latencies,
     pub(crate) cx: Cx,
     /// The queues that have requests waiting, next to be served first.
@@ -43,6 +45,8 @@ pub(crate) struct State {
     pub(super) recent_snapshot: Option<(Instant, Arc<PoolSnapshot>)>,
     pub(super) shut_down: bool,
     abandoned: BTreeSet<(Instant, CallKey)>,
+    /// Gates whose layers have gone, kept until their last calls have ended.
+    orphans: Vec<GateKey>,
     /// No attempt times out before this.
     next_timeout: Option<Instant>,
 }
@@ -77,7 +81,7 @@ pub(super) struct Account {
     pub(super) waited: Duration,
     /// The identity and the time it took, if the call held a slot.
     pub(super) attempt: Option<(Arc<str>, Duration)>,
-    pub(super) outage: bool,
+
     pub(super) unproven: bool,
 }
 
@@ -97,6 +101,8 @@ impl State {
             shut_down: false,
             abandoned: BTreeSet::new(),
             next_timeout: None,
+            has_worked: false,
+            orphans: Vec::new(),
             latencies: Latencies::default(),
             last_entry: CallId::default(),
         }
@@ -161,9 +167,10 @@ impl State {
     pub(crate) fn add_identity(
         &mut self,
         name: &str,
-        tokens: Option<Tokens>,
+        tokens: &mut Option<Tokens>,
     ) -> Result<(), ConfigError> {
-        let (id, is_new) = self.identities.add(name, tokens, self.cx.now)?;
+        let (id, is_new) = self.identities.add(name, tokens.as_ref(), self.cx.now)?;
+        self.identities[id].tokens = tokens.take();
         self.report(id, if is_new { Report::Replaced } else { Report::Recovered });
         Ok(())
     }
@@ -172,6 +179,7 @@ impl State {
         if report == Report::Recovered {
             self.identities[id].end_quarantine();
             self.identities[id].last_failure = None;
+            self.identities[id].tokens.as_mut().map(Tokens::forgive);
         }
         for (_, gate) in &mut self.gates {
             gate.report(id, report, &mut self.cx);
@@ -199,7 +207,7 @@ impl State {
     pub(crate) fn wakers(&self) -> impl Iterator<Item = &Waker> {
         self.calls.iter().filter_map(|(_, call)| match &call.stage {
             Stage::Waiting { waker, .. } => waker.as_ref(),
-            _ => None,
+            _ => call.owner.as_ref(),
         })
     }
 
@@ -235,18 +243,24 @@ impl State {
         self.turns.iter().map(|&queue| self.queues[queue].line.len()).sum()
     }
 
-    pub(super) fn remove_gate(&mut self, key: GateKey) -> Box<dyn Gate> {
+    pub(super) fn remove_gate(&mut self, key: GateKey) {
         for (_, queue) in &mut self.queues {
             queue.gates.retain(|gate| *gate != key);
         }
-        for (_, call) in &mut self.calls {
-            if let Stage::Admitted(slot, _) = &mut call.stage {
-                slot.gates.retain(|gate| *gate != key);
-            }
-        }
-        let gate = self.gates.remove(key);
+        self.orphans.push(key);
+        self.drop_unused_orphans();
         self.dispatch();
-        gate
+    }
+
+    #[cold]
+    fn drop_unused_orphans(&mut self) {
+        let holds = |call: &Call, gate| matches!(&call.stage, Stage::Admitted(slot, _) if slot.gates.contains(&gate));
+        for gate in self
+            .orphans
+            .extract_if(.., |gate| !self.calls.iter().any(|(_, call)| holds(call, *gate)))
+        {
+            self.cx.effects.discard(self.gates.remove(gate));
+        }
     }
 
     pub(super) fn enter(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
@@ -351,13 +365,13 @@ impl State {
     pub(super) fn finish(&mut self, key: CallKey, ending: Ending) -> Account {
         let now = self.cx.now;
         let call = &self.calls[key];
-        let (queue, priority) = (call.queue, call.terms.priority);
+
         let mut account = Account {
             call: call.id(),
             wait_limit: call.wait_limit,
             waited: now - call.entered,
             attempt: None,
-            outage: false,
+
             unproven: false,
         };
         let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &call.stage else {
@@ -384,17 +398,19 @@ impl State {
             let until = now + self.latencies.abandoned_hold();
             self.abandoned.insert((until, key));
             self.cx.wake_at(until);
+            self.cx.effects.depends_on_timer = true;
         }
         self.cx.effects.changed |= self.shut_down;
 
         self.dispatch();
         match ending.verdict {
-            Some(Verdict::Answered) => self.latencies.record(latency),
+            Some(Verdict::Answered) => {
+                self.has_worked = true;
+                self.latencies.record(latency);
+            }
             Some(_) => {
                 self.review();
-                let closed = self.poll_identity(queue, id, priority).err();
-                account.outage = closed.is_some_and(|closed| closed.reason >= Reason::Broken);
-                account.unproven = self.identities.iter().all(|i| i.last_answer.is_none());
+                account.unproven = !self.has_worked;
             }
             None => {}
         }
@@ -402,12 +418,12 @@ impl State {
     }
 
     /// The call's owner has gone.
-    pub(super) fn leave(&mut self, key: CallKey) {
+    pub(super) fn leave(&mut self, key: CallKey, verdict: Option<Verdict>) {
         let ending = Ending {
-            verdict: None,
+            verdict,
             signals: Signals::default(),
             failure: None,
-            keep: Some(Phase::Abandoned),
+            keep: verdict.is_none().then_some(Phase::Abandoned),
         };
         self.cx.effects.changed |= self.shut_down;
         self.finish(key, ending);
@@ -431,8 +447,8 @@ impl State {
         for &gate in gates {
             self.gates[gate].settle(identity, attempt, fate, &mut self.cx);
         }
-        if let Some(lease) = &call.terms.lease {
-            lease.end_attempt(fate.may_have_run);
+        if call.terms.lease.as_ref().is_some_and(|lease| lease.end_attempt(fate.may_have_run)) {
+            self.reroute_leases(attempt.identity);
         }
     }
 
@@ -442,6 +458,9 @@ impl State {
             self.identities[attempt.identity].in_flight -= 1;
             gates.iter().for_each(|&gate| self.gates[gate].release(attempt));
             *stage = Stage::Idle;
+        }
+        if !self.orphans.is_empty() {
+            self.drop_unused_orphans();
         }
     }
 

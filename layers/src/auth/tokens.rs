@@ -89,19 +89,25 @@ impl Tokens {
         self.trust == Trust::Doubted && self.failure.is_none()
     }
 
+    /// Lets the next request sign in at once.
+    pub(crate) fn forgive(&mut self) {
+        (self.failure, self.hold_off) = (None, None);
+    }
+
     fn valid(&self, now: Instant) -> Option<&Current> {
         self.current.as_ref().filter(|current| now < current.expires)
     }
 
     /// Starts a renewal if one is due, or sets the alarm for it.
     #[inline]
-    fn maintain(&mut self, id: IdentityId, cx: &mut Cx) {
+    fn maintain(&mut self, id: IdentityId, pause_end: Option<Instant>, cx: &mut Cx) {
         if self.renewing {
             return;
         }
         let check = self.trust == Trust::Doubted;
         let refresh_at = self.current.as_ref().filter(|_| !check).map(|current| current.refresh_at);
-        match refresh_at.max(self.hold_off) {
+        // The check is a request to Dataverse, so it keeps to the pause.
+        match refresh_at.max(self.hold_off).max(pause_end.filter(|_| check)) {
             Some(due) if cx.now < due => cx.wake_at(due),
             _ => {
                 self.renewing = true;
@@ -136,6 +142,7 @@ impl Tokens {
 /// Takes in the result of a renewal by `signer`, unless the credential has been replaced since.
 pub(super) fn renewed(state: &mut State, id: IdentityId, signer: &Arc<Signer>, result: Renewed) {
     let (identity, cx) = (&mut state.identities[id], &mut state.cx);
+    let pause_end = identity.pause_end();
     let Some(tokens) = identity.tokens.as_mut().filter(|t| Arc::ptr_eq(&t.signer, signer)) else {
         return;
     };
@@ -145,14 +152,14 @@ pub(super) fn renewed(state: &mut State, id: IdentityId, signer: &Arc<Signer>, r
     match result {
         Renewed::Fetched(token) => {
             tokens.install(token, cx);
-            tokens.maintain(id, cx);
+            tokens.maintain(id, pause_end, cx);
         }
         Renewed::Checked(token, verdict) => {
             tokens.install(token, cx);
             tokens.trust = Trust::Trusted;
             tokens.last_cleared = Some(cx.now);
             tokens.hold_off = Some(cx.now + RENEWAL_SPACING);
-            tokens.maintain(id, cx);
+            tokens.maintain(id, pause_end, cx);
             match verdict {
                 Some(Verdict::Answered) => identity.end_quarantine(),
                 Some(Verdict::Throttled(throttle)) => {
@@ -174,7 +181,7 @@ pub(super) fn renewed(state: &mut State, id: IdentityId, signer: &Arc<Signer>, r
                 tracing::warn!(identity = &*identity.name, %error, "could not get a token");
             }
             if in_use {
-                tokens.maintain(id, cx);
+                tokens.maintain(id, pause_end, cx);
             } else if error.permanent {
                 identity.quarantine(error.message, cx);
             } else {
@@ -194,11 +201,12 @@ pub(super) struct TokenGate;
 
 impl Gate for TokenGate {
     fn poll(&mut self, identity: &mut Identity, _: Priority, cx: &mut Cx) -> Result<(), Closed> {
+        let pause_end = identity.pause_end();
         let Some(tokens) = &mut identity.tokens else { return Ok(()) };
         if tokens.current.as_ref().is_some_and(|current| cx.now < current.refresh_at) {
             return Ok(());
         }
-        tokens.maintain(identity.id, cx);
+        tokens.maintain(identity.id, pause_end, cx);
         let closed = match (&tokens.failure, tokens.hold_off) {
             _ if tokens.valid(cx.now).is_some() => return Ok(()),
             (None, _) => Closed::because(Reason::SigningIn),
@@ -220,6 +228,7 @@ impl Gate for TokenGate {
         Fate { verdict, .. }: Fate,
         cx: &mut Cx,
     ) {
+        let pause_end = identity.pause_end();
         let Some(tokens) = &mut identity.tokens else { return };
         if tokens.current.as_ref().is_none_or(|current| attempt.serial < current.used_from) {
             return;
@@ -240,15 +249,16 @@ impl Gate for TokenGate {
             }
             _ => return,
         }
-        tokens.maintain(identity.id, cx);
+        tokens.maintain(identity.id, pause_end, cx);
     }
 
     fn tick(&mut self, identity: &mut Identity, cx: &mut Cx) {
+        let pause_end = identity.pause_end();
         // An identity without a token gets one when a request wants it, not before.
         if let Some(tokens) = &mut identity.tokens
             && (tokens.valid(cx.now).is_some() || tokens.awaits_check())
         {
-            tokens.maintain(identity.id, cx);
+            tokens.maintain(identity.id, pause_end, cx);
         }
     }
 }

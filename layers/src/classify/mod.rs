@@ -34,7 +34,7 @@ mod peek;
 mod retry_after;
 
 pub use dataverse::DataverseClassifier;
-pub(crate) use peek::{Classified, at_a_glance, in_full};
+pub(crate) use peek::{Classified, at_a_glance, by_head, in_full};
 pub use retry_after::retry_after;
 
 use crate::{Delivery, Error, ErrorKind};
@@ -206,6 +206,7 @@ impl ThrottleKind {
     }
 }
 
+/// Only the error itself counts: one in its chain may be from some other call that a layer made.
 /// Other I/O errors, such as "host unreachable", can also end a connection that carried a request.
 pub(crate) fn is_connect_error(error: &(dyn StdError + 'static)) -> bool {
     #[cfg(feature = "hyper")]

@@ -23,7 +23,12 @@ pub(crate) fn at_a_glance(
     classifier: &dyn Classify,
 ) -> Option<Verdict> {
     let response = result.as_ref().ok().filter(|response| response.status().as_u16() < 400)?;
-    Some(judge(response, &[], path, classifier))
+    Some(by_head(response, path, classifier))
+}
+
+#[inline]
+pub(crate) fn by_head(response: &Response<Body>, path: &str, classifier: &dyn Classify) -> Verdict {
+    judge(response, &[], path, classifier)
 }
 
 /// Classifies any result.

@@ -67,9 +67,10 @@ impl Identity {
         }
     }
 
-    pub(crate) fn retire(&mut self) {
+    pub(crate) fn retire(&mut self, cx: &mut Cx) {
         self.retired = true;
-        self.tokens = None;
+        cx.effects.discard(self.tokens.take());
+        cx.effects.changed = true;
     }
 
     pub(crate) fn is_retired(&self) -> bool {
@@ -280,7 +281,7 @@ impl Identities {
     pub(crate) fn add(
         &mut self,
         name: &str,
-        tokens: Option<Tokens>,
+        tokens: Option<&Tokens>,
         now: Instant,
     ) -> Result<(IdentityId, bool), ConfigError> {
         if name.is_empty() {
@@ -289,7 +290,7 @@ impl Identities {
         if self.named(name).is_ok() {
             return Err(ConfigError::new(format!("two identities are named `{name}`")));
         }
-        if let Some(tokens) = &tokens {
+        if let Some(tokens) = tokens {
             self.check_distinct(name, tokens)?;
         }
         let is_spent = |old: &Identity| {
@@ -304,7 +305,7 @@ impl Identities {
             self[id] = Identity::new(id, name);
         }
         self[id].retired = false;
-        self[id].tokens = tokens;
+
         Ok((id, returning.is_none()))
     }
 }

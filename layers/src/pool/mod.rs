@@ -67,7 +67,7 @@ impl Pool {
 
     /// Adds an identity that has no credential. Waiting requests can use it at once.
     pub fn add(&self, name: &str) -> Result<(), ConfigError> {
-        self.0.with(|state| state.add_identity(name, None))
+        self.0.with(|state| state.add_identity(name, &mut None))
     }
 
     /// Adds an identity that signs in with `credential`.
@@ -79,8 +79,9 @@ impl Pool {
         name: &str,
         credential: impl TokenSource,
     ) -> Result<(), ConfigError> {
-        let tokens = self.tokens_from(credential)?;
-        self.0.with(|state| state.add_identity(name, Some(tokens)))
+        // Borrowed, so that a credential that is refused is dropped outside the lock.
+        let mut tokens = Some(self.tokens_from(credential)?);
+        self.0.with(|state| state.add_identity(name, &mut tokens))
     }
 
     /// Gives an identity a new credential, which also ends its quarantine. Its pause stays.
@@ -89,11 +90,11 @@ impl Pool {
         name: &str,
         credential: impl TokenSource,
     ) -> Result<(), ConfigError> {
-        let tokens = self.tokens_from(credential)?;
+        let mut tokens = Some(self.tokens_from(credential)?);
         self.0.with(|state| {
             let id = state.identities.named(name)?;
-            state.identities.check_distinct(name, &tokens)?;
-            state.identities[id].tokens = Some(tokens);
+            tokens.iter().try_for_each(|tokens| state.identities.check_distinct(name, tokens))?;
+            std::mem::swap(&mut state.identities[id].tokens, &mut tokens);
             state.report(id, Report::Recovered);
             Ok(())
         })
@@ -103,7 +104,7 @@ impl Pool {
     /// it fail as not sent.
     pub fn remove(&self, name: &str) -> Result<(), ConfigError> {
         self.update(name, |state, id| {
-            state.identities[id].retire();
+            state.identities[id].retire(&mut state.cx);
             state.reconsider();
         })
     }

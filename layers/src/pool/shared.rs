@@ -2,22 +2,30 @@
 //! runtime.
 
 use crate::{Environment, admission::State, environment::BoxFuture, retry::RetryBudget};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use std::{
     mem,
     pin::pin,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::Waker,
 };
-use tokio::{runtime::Handle, sync::Notify, time::Instant};
+use tokio::{
+    runtime::{self, Handle},
+    sync::{Notify, watch},
+    time::Instant,
+};
 
 pub(crate) struct Shared {
     pub(crate) environment: Option<Environment>,
     pub(crate) retry_budget: RetryBudget,
     locked: Aligned<Mutex<Locked>>,
     changed: Notify,
-    alarm_moved: Arc<Notify>,
+    alarm_moved: watch::Sender<()>,
+    lost_timer: AtomicBool,
 }
 
 /// Aligned so that writing it does not contend with reading the rest of [`Shared`].
@@ -27,8 +35,8 @@ struct Aligned<T>(T);
 #[repr(C)]
 struct Locked {
     state: State,
-    /// The runtime that the timer task is on, while there is one.
-    timer: Option<Handle>,
+    /// The runtimes that have a timer task. One is not enough, since it may stand idle.
+    timers: Vec<Handle>,
 }
 
 /// What the state asks to have done once the lock is free.
@@ -36,7 +44,10 @@ struct Locked {
 pub(crate) struct Effects {
     pub(crate) wakers: SmallVec<[Waker; 2]>,
     pub(crate) jobs: Vec<BoxFuture<()>>,
+    discarded: Vec<Box<dyn Send>>,
     pub(crate) alarm_moved: bool,
+    /// A request waits for the alarm, so the current runtime must have a timer.
+    pub(crate) depends_on_timer: bool,
     /// Something changed that [`Shared::until`] may be waiting for.
     pub(crate) changed: bool,
 }
@@ -46,9 +57,13 @@ impl Shared {
         Arc::new(Self {
             environment,
             retry_budget: RetryBudget::new(),
-            locked: Aligned(Mutex::new(Locked { state: State::new(Instant::now()), timer: None })),
+            locked: Aligned(Mutex::new(Locked {
+                state: State::new(Instant::now()),
+                timers: Vec::new(),
+            })),
             changed: Notify::new(),
-            alarm_moved: Arc::default(),
+            alarm_moved: watch::Sender::new(()),
+            lost_timer: AtomicBool::new(false),
         })
     }
 
@@ -59,25 +74,14 @@ impl Shared {
         let mut locked = self.locked.0.lock();
         locked.state.advance(now);
         let result = f(&mut locked.state);
-
-        let needs_timer = locked.state.cx.alarm().is_some() && locked.timer.is_none();
-        if !needs_timer && locked.state.cx.effects.is_empty() {
-            return result;
+        let has_no_timer = locked.timers.is_empty();
+        let cx = &mut locked.state.cx;
+        if has_no_timer && cx.alarm().is_some() {
+            cx.effects.depends_on_timer = true;
         }
-        let effects = mem::take(&mut locked.state.cx.effects);
-        let runtime = match needs_timer || !effects.jobs.is_empty() {
-            true => Handle::try_current().ok().or_else(|| locked.timer.clone()),
-            false => None,
-        };
-        if needs_timer {
-            locked.timer = runtime.clone();
+        if !cx.effects.is_empty() {
+            self.carry_out(locked);
         }
-        drop(locked);
-
-        if needs_timer && let Some(runtime) = &runtime {
-            runtime.spawn(Timer { pool: Arc::downgrade(self) }.run(self.alarm_moved.clone()));
-        }
-        self.carry_out(effects, runtime);
         result
     }
 
@@ -92,10 +96,32 @@ impl Shared {
         }
     }
 
-    fn carry_out(&self, effects: Effects, runtime: Option<Handle>) {
+    /// Whether the last timer has gone with its runtime. [`with`](Self::with) starts another.
+    #[inline]
+    pub(crate) fn has_lost_timer(&self) -> bool {
+        self.lost_timer.load(Relaxed)
+    }
+
+    fn carry_out(self: &Arc<Self>, mut locked: MutexGuard<'_, Locked>) {
+        let effects = mem::take(&mut locked.state.cx.effects);
+        let runtime = match effects.depends_on_timer || !effects.jobs.is_empty() {
+            true => Handle::try_current().ok().or_else(|| locked.timers.first().cloned()),
+            false => None,
+        };
+        let lacks_timer =
+            |runtime: &Handle| locked.timers.iter().all(|other| other.id() != runtime.id());
+        let new_timer = runtime.clone().filter(lacks_timer);
+        locked.timers.extend(new_timer.clone());
+        drop(locked);
+
+        if let Some(runtime) = new_timer {
+            self.lost_timer.store(false, Relaxed);
+            let timer = Timer { pool: Arc::downgrade(self), runtime: runtime.id() };
+            runtime.spawn(timer.run(self.alarm_moved.subscribe()));
+        }
         effects.wakers.into_iter().for_each(Waker::wake);
         if effects.alarm_moved {
-            self.alarm_moved.notify_one();
+            self.alarm_moved.send_replace(());
         }
         if effects.changed {
             self.changed.notify_waiters();
@@ -107,28 +133,29 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.alarm_moved.notify_one();
-    }
-}
-
 impl Effects {
+    /// Drops `value` outside the lock, since a user's strategy or credential may own a layer.
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.discarded.push(Box::new(value));
+    }
+
     #[inline]
     fn is_empty(&self) -> bool {
-        self.wakers.is_empty() && self.jobs.is_empty() && !self.alarm_moved && !self.changed
+        let has_flag = self.alarm_moved || self.depends_on_timer || self.changed;
+        !has_flag && self.wakers.is_empty() && self.jobs.is_empty() && self.discarded.is_empty()
     }
 }
 
 /// The task that advances the state when its alarm is due. It lives only while one is set.
 struct Timer {
     pool: Weak<Shared>,
+    runtime: runtime::Id,
 }
 
 impl Timer {
-    async fn run(mut self, alarm_moved: Arc<Notify>) {
+    async fn run(mut self, mut alarm_moved: watch::Receiver<()>) {
         while let Some(alarm) = self.next_alarm() {
-            let _ = tokio::time::timeout_at(alarm, alarm_moved.notified()).await;
+            let _ = tokio::time::timeout_at(alarm, alarm_moved.changed()).await;
         }
     }
 
@@ -138,22 +165,23 @@ impl Timer {
         let mut locked = pool.locked.0.lock();
         let alarm = locked.state.cx.alarm();
         if alarm.is_none() {
-            locked.timer = None;
+            locked.timers.retain(|runtime| runtime.id() != self.runtime);
             self.pool = Weak::new();
         }
         alarm
     }
 }
 
-/// Reached with a live pool only when the runtime shuts down. Waiters on other runtimes start a
-/// new timer when they are polled.
+/// Reached with a live pool only when the runtime shuts down. Calls on other runtimes start a new
+/// timer when they are polled.
 impl Drop for Timer {
     fn drop(&mut self) {
         let Some(pool) = self.pool.upgrade() else { return };
         let mut locked = pool.locked.0.lock();
-        locked.timer = None;
-        let waiters: Vec<Waker> = locked.state.wakers().cloned().collect();
+        locked.timers.retain(|runtime| runtime.id() != self.runtime);
+        pool.lost_timer.store(locked.timers.is_empty(), Relaxed);
+        let calls: Vec<Waker> = locked.state.wakers().cloned().collect();
         drop(locked);
-        waiters.into_iter().for_each(Waker::wake);
+        calls.into_iter().for_each(Waker::wake);
     }
 }

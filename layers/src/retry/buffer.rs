@@ -1,13 +1,16 @@
 //! Reads streamed request bodies into memory, so that they can be sent again.
 
-use crate::{Body, Delivery, Error, ErrorKind, WaitLimit};
+use crate::{Body, Delivery, Error, ErrorKind, WaitLimit, clock::after};
 use bytes::BytesMut;
 use http_body::Body as _;
 use std::{
     sync::Arc,
     task::{Context, Poll, Waker},
 };
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout_at},
+};
 
 /// Memory is reserved in units of this many bytes.
 const UNIT: usize = 1024;
@@ -55,6 +58,7 @@ impl Buffers {
         mut body: Body,
         limit: WaitLimit,
     ) -> Result<(Body, Reservation), Error> {
+        let started = Instant::now();
         let mut read = BytesMut::new();
         let mut reservation = Reservation::default();
         while read.len() <= self.per_request {
@@ -62,7 +66,7 @@ impl Buffers {
             let reserving = self.reserve(&mut reservation, read.len() + data.len());
             match limit {
                 WaitLimit::Total(limit) => {
-                    tokio::time::timeout(limit, reserving).await.map_err(|_| {
+                    timeout_at(after(started, limit), reserving).await.map_err(|_| {
                         Error::not_sent(ErrorKind::Busy, "the replay buffers stayed full")
                     })?
                 }

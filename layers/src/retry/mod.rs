@@ -7,7 +7,7 @@
 //! | 429 with a multipart body | returned: earlier parts may have committed |
 //! | 401 | replayed with a new token, then as another identity |
 //! | 403 for an unknown or disabled user | replayed if the identity gets quarantined for it |
-//! | Could not connect | replayed, any method |
+//! | Could not connect | replayed, any method; once the pool has worked, until a [`WithoutProgress`](crate::WaitLimit::WithoutProgress) limit runs out |
 //! | 502 to 504, a 500 that is not Dataverse's, a reset, a timeout | `GET` and `HEAD` are replayed; a write only if it is marked [`Idempotent`](crate::Idempotent) |
 //! | Anything else | returned untouched |
 //!

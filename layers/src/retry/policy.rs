@@ -21,6 +21,9 @@ pub(super) struct History {
     since: Instant,
     attempts: u32,
     waited: Duration,
+    /// The part of that spent between attempts, and not in a queue.
+    slept: Duration,
+    unreachable: u32,
     throttles: u32,
     failures: u32,
     /// The identities that have rejected the request.
@@ -44,6 +47,8 @@ impl History {
             since: Instant::now(),
             attempts: 0,
             waited: Duration::ZERO,
+            slept: Duration::ZERO,
+            unreachable: 0,
             throttles: 0,
             failures: 0,
             rejected_by: Vec::new(),
@@ -66,7 +71,11 @@ impl History {
         let supersedes = match (&outcome, &self.best) {
             (Ok(_), _) | (_, None) => true,
             // An earlier refusal would tell the caller that this write did not run.
-            (Err(_), Some(Ok(_))) => ran && !self.may_have_run && !is_read(request.method()),
+            (Err(_), Some(Ok(earlier))) => {
+                let verdict =
+                    earlier.extensions().get().and_then(|earlier: &Receipt| earlier.verdict);
+                ran && !verdict.is_some_and(Verdict::may_have_run) && !is_read(request.method())
+            }
             (Err(_), Some(Err(_))) => ran || !self.may_have_run,
         };
         if supersedes {
@@ -133,9 +142,12 @@ impl History {
             Some(Setback { unproven: true, .. }) if self.since.elapsed() >= UNPROVEN_PATIENCE => {
                 None
             }
-            // Serving as a breaker's probe is part of waiting out an outage, and no attempt lost.
-            Some(Setback { outage: true, .. }) if settings.most_failures > 1 => {
-                Some(FAILURE_BACKOFF.delay(0))
+            // An outage of a server that has worked is waited out, by requests that may wait.
+            Some(Setback {
+                unproven: false, wait_limit: WaitLimit::WithoutProgress(_), ..
+            }) if settings.most_failures > 1 => {
+                self.unreachable = self.unreachable.saturating_add(1);
+                Some(FAILURE_BACKOFF.delay(self.unreachable - 1))
             }
             _ => self.count_failure(settings),
         }
@@ -148,8 +160,10 @@ impl History {
 
     fn time_left(&self, setback: Option<&Setback>, request: &Request<Body>) -> Duration {
         let limit = setback.map_or_else(|| WaitLimit::of(request.extensions()), |s| s.wait_limit);
-        let (WaitLimit::Total(limit) | WaitLimit::WithoutProgress(limit)) = limit;
-        limit.saturating_sub(self.waited)
+        match limit {
+            WaitLimit::Total(limit) => limit.saturating_sub(self.waited),
+            WaitLimit::WithoutProgress(limit) => limit.saturating_sub(self.slept),
+        }
     }
 
     /// The wait that `plan` calls for. It resolves to whether the request is to be replayed.
@@ -193,6 +207,7 @@ impl History {
         request: &mut Request<Body>,
     ) -> bool {
         self.waited += slept;
+        self.slept += slept;
         let avoid = match sequel {
             Sequel::Replay => None,
             Sequel::Cleared if receipt.verdict == Some(Verdict::Unauthorized) && !self.moved_on => {

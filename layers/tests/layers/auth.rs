@@ -226,7 +226,10 @@ async fn restoring_an_identity_lets_it_sign_in_again() {
     assert_all_succeed(spawn_all(&client, 8, read)).await;
     rig.users[0].set_standing(Standing::Enabled);
     rig.pool.restore("a").unwrap();
-    assert_eq!(status(&client, read().with(Pinned::to("a"))).await, 200);
+    assert_eq!(
+        status(&client, read().with(Pinned::to("a")).with(Priority::Interactive)).await,
+        200
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -291,4 +294,53 @@ async fn an_identity_without_a_credential_is_explained() {
     let error = assert_not_sent(client.send(read()).await, ErrorKind::Misconfigured);
     assert!(error.to_string().contains("has no credential"));
     assert!(pool.add_with_credential("b", async || Token::new("t", secs(1))).is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn removing_an_identity_during_its_check_moves_its_request_on() {
+    let rig = Rig::new(&["a", "b"]);
+    rig.users[0].set_standing(Standing::NotAMember);
+    rig.emulator.inject(Fault::hang().when(|call| call.uri.path().ends_with("WhoAmI")));
+    let call = spawn_all(&rig.stack(4), 1, create);
+    pass(1.0).await;
+    rig.pool.remove("a").unwrap();
+    assert_all_succeed(call).await;
+    assert!(rig.calls()[2].arrived < secs(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_check_keeps_to_a_pause() {
+    let rig = Rig::new(&["a"]);
+    rig.emulator.inject(Fault::error(403, "0x80040225", "disabled").delayed(secs(2)));
+    let call = tokio::spawn(rig.stack(4).send(create()));
+    pass(1.0).await;
+    rig.pool.report_throttled("a", secs(300)).unwrap();
+    assert_eq!(call.await.unwrap().unwrap().status(), 403);
+    assert_between(rig.calls()[1].arrived, 301.0, 301.1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stack_that_is_built_for_one_call_still_replaces_a_refused_token() {
+    let rig = Rig::new(&["a"]);
+    rig.emulator.inject(Fault::status(401));
+    let stack = balancer()
+        .build(&rig.pool)
+        .layer(BearerAuthLayer::new(&rig.pool).layer(rig.emulator.clone()));
+    tower::ServiceExt::oneshot(stack, read()).await.unwrap();
+    pass(1.0).await;
+    assert_eq!(rig.fetches(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_credential_may_own_a_stack_of_its_pool() {
+    let rig = Rig::new(&["a"]);
+    let owning = || {
+        let stack = rig.stack(1);
+        move || std::future::ready(Token::new(&format!("{stack:?}"), secs(60)))
+    };
+    rig.pool.add_with_credential("a", owning()).unwrap_err();
+    rig.pool.set_credential("a", owning()).unwrap();
+    rig.pool.set_credential("a", owning()).unwrap();
+    rig.pool.remove("a").unwrap();
+    assert!(rig.pool.snapshot().identities.is_empty());
 }

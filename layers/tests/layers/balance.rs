@@ -242,40 +242,12 @@ async fn shutdown_refuses_waiters_and_lets_calls_in_flight_finish() {
     assert_all_succeed(calls).await;
 }
 
-#[test]
-fn a_pool_outlives_the_runtime_that_first_used_it() {
-    let runtime = || {
-        tokio::runtime::Builder::new_current_thread()
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap()
-    };
-    let rig = Rig::new(&["a"]);
-    let client = rig.stack(1);
-    for _ in 0..2 {
-        rig.emulator.inject(Fault::throttle(Limit::Requests, 5));
-        assert_eq!(runtime().block_on(status(&client, read())), 200);
-    }
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
-async fn real_threads_never_exceed_the_limit_or_lose_a_wake_up() {
-    use std::sync::atomic::AtomicUsize;
-    static RUNNING: AtomicUsize = AtomicUsize::new(0);
-    let pool = Pool::new(["a", "b"]).unwrap();
-    let client = Transport::new(
-        ServiceBuilder::new()
-            .layer(IdentityBalancerLayer::new(&pool, LeastLoaded))
-            .layer(CircuitBreakerLayer::new(&pool))
-            .layer(ConcurrencyLimitLayer::new(&pool, 2))
-            .service_fn(async |_| {
-                assert!(RUNNING.fetch_add(1, Ordering::SeqCst) < 4);
-                tokio::task::yield_now().await;
-                RUNNING.fetch_sub(1, Ordering::SeqCst);
-                Ok::<_, BoxError>(Response::new(Body::empty()))
-            }),
-    );
-    assert_all_succeed(spawn_all(&client, 5000, read)).await;
-    assert!(pool.snapshot().identities.iter().all(|identity| identity.in_flight == 0));
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_on_a_lease_follow_it_off_a_paused_identity() {
+    let rig = Rig::new(&["a", "b"]);
+    let client = warm(&rig, LeastLoaded, 1).await;
+    rig.emulator.inject(Fault::throttle(Limit::Requests, 300));
+    let (lease, started) = (Lease::new(), Instant::now());
+    assert_all_succeed(spawn_all(&client, 3, || read().with(lease.clone()))).await;
+    assert!(started.elapsed() < secs(1));
 }

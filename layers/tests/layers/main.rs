@@ -12,5 +12,6 @@ mod order;
 mod pause;
 mod priority;
 mod retry;
+mod runtimes;
 mod support;
 mod waiting;

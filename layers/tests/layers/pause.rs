@@ -2,6 +2,7 @@ use crate::support::*;
 use dataverse_emulator::{Fault, Limit, Profile};
 use std::time::Duration;
 use tokio_test::{assert_pending, task};
+use tower::{Layer, ServiceExt};
 
 #[tokio::test(start_paused = true)]
 async fn the_latest_deadline_wins_and_queued_requests_go_to_the_other_identity() {
@@ -90,4 +91,19 @@ async fn a_real_request_limit_is_survived_with_every_row_written_once() {
     assert_all_succeed(spawn_all(&rig.stack(8), 1000, create)).await;
     assert_eq!(rig.emulator.rows("accounts").len(), 1000);
     assert!(rig.emulator.usage().refused > 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_429_pauses_even_if_its_caller_leaves_during_the_body() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.limit(1).layer(tower::service_fn(async |_| {
+        let stalled =
+            futures_util::stream::pending::<std::io::Result<http_body::Frame<bytes::Bytes>>>();
+        http::Response::builder()
+            .status(429)
+            .header("retry-after", 300)
+            .body(http_body_util::StreamBody::new(stalled))
+    }));
+    tokio::time::timeout(secs(1), client.oneshot(read())).await.unwrap_err();
+    assert_eq!((rig.identity("a").paused_for, rig.identity("a").in_flight), (Some(secs(300)), 0));
 }

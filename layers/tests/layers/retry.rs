@@ -14,7 +14,7 @@ use std::{
     },
 };
 use tokio::time::{Instant, timeout};
-use tower::{BoxError, ServiceBuilder, ServiceExt};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt};
 
 fn with_buffer(rig: &Rig, per_request: usize, total: usize) -> Transport {
     let retry = ThrottleRetryLayer::new().replay_buffer(per_request, total);
@@ -98,7 +98,10 @@ async fn a_write_that_never_connected_is_replayed_up_to_three_attempts() {
     assert_eq!(status(&client, create()).await, 204);
 
     rig.emulator.inject(Fault::refuse_connection().always());
-    let error = assert_not_sent(client.send(create()).await, ErrorKind::Connect);
+    let error = assert_not_sent(
+        client.send(create().with(Priority::Interactive)).await,
+        ErrorKind::Connect,
+    );
     assert_eq!(error.receipt().unwrap().attempts(), 3);
     assert_eq!(rig.emulator.rows("accounts").len(), 1);
 }
@@ -341,4 +344,26 @@ async fn alone_the_layer_sleeps_through_retry_after_within_the_wait_limit() {
     assert_eq!(status(&client, signed().with(Priority::Interactive)).await, 429);
     assert_eq!(status(&client, signed()).await, 204);
     assert_between(rig.gaps()[1], 40.0, 40.1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_429_between_two_failures_does_not_hide_them() {
+    let rig = Rig::new(&["a"]);
+    for fault in [Fault::status(503), Fault::throttle(Limit::Requests, 1), Fault::reset().always()]
+    {
+        rig.emulator.inject(fault);
+    }
+    let error = rig.stack(4).send(create().with(Idempotent)).await.unwrap_err();
+    assert_eq!(error.delivery(), Delivery::Unknown);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_connect_error_of_some_other_call_proves_nothing() {
+    let rig = Rig::new(&["a"]);
+    let audited = rig.stack(4).and_then(async |_| {
+        let audit = Error::connect(io::Error::from(io::ErrorKind::ConnectionRefused));
+        Err::<Response<Body>, _>(Error::from(BoxError::from(io::Error::other(audit))))
+    });
+    let error = ThrottleRetryLayer::new().layer(audited).oneshot(create()).await.unwrap_err();
+    assert_eq!((error.delivery(), rig.emulator.rows("accounts").len()), (Delivery::Unknown, 1));
 }

@@ -163,3 +163,28 @@ async fn after_it_an_outage_fails_interactive_requests_at_once_and_kills_no_impo
         assert_eq!(rig.emulator.rows("accounts").len(), callers);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_request_waits_out_an_outage_but_not_for_ever() {
+    let rig = Rig::new(&["a", "b"]);
+    let client = rig.stack(4);
+    status(&client, read()).await;
+    rig.emulator.inject(Fault::refuse_connection().lasting(secs(600)));
+    assert_eq!(status(&client, create()).await, 204);
+
+    rig.emulator.inject(Fault::refuse_connection().always());
+    let started = Instant::now();
+    assert_not_sent(client.send(create()).await, ErrorKind::Connect);
+    assert_between(started.elapsed(), 1190.0, 1210.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_time_in_a_moving_queue_costs_no_retries() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.stack(1);
+    rig.slow_down(60);
+    rig.emulator.inject(Fault::status(503).when(|call| tag(call) == "last"));
+    let mut calls = spawn_all(&client, 30, read);
+    calls.extend(spawn_all(&client, 1, || tagged("last")));
+    assert_all_succeed(calls).await;
+}
