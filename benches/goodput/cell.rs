@@ -28,6 +28,8 @@ pub(crate) struct Cell {
     pub(crate) outside: f64,
     /// What the service time is multiplied by, halfway through the calls.
     pub(crate) change: f64,
+    /// Whether ours starts without `warm_up`.
+    pub(crate) cold: bool,
     /// The overrides that have been applied.
     pub(crate) settings: Vec<String>,
 }
@@ -51,6 +53,7 @@ impl Cell {
                 seed: 1,
                 outside: 0.0,
                 change: 1.0,
+                cold: false,
                 settings: Vec::new(),
             })
         });
@@ -129,6 +132,7 @@ impl Cell {
             "concurrent" => profile.concurrent = count()?,
             "hint" => profile.hint = count()?,
             "slots" => profile.slots = count()?,
+            "cold" => self.cold = flag()?,
             "penalty" => profile.penalty = flag()?,
             "charge_queue" => profile.charge_queue = flag()?,
             "headers" => {

@@ -139,6 +139,7 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
         Some(micros) => {
             Cost { service: Duration::from_micros(micros.parse().unwrap()), charged: 1.0 }
         }
+        None if call.uri.path().ends_with("WhoAmI") => Cost::LOOKUP,
         None => costs.cost_after(served.fetch_add(1, Ordering::Relaxed) as f64),
     });
     let outsider = (cell.outside > 0.0)
@@ -149,6 +150,12 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
     };
 
     let started = Instant::now();
+    // The baselines are handed their tokens and the hint; ours fetches both, on the clock.
+    if let Client::Ours(dataverse) = &client
+        && !cell.cold
+    {
+        dataverse.warm_up().await.unwrap();
+    }
     let work = stream::iter(0..cell.calls).map(async |_| {
         let request = match cell.writes {
             true => write(Request::post("/api/data/v9.2/accounts")),

@@ -1,5 +1,5 @@
 use super::Dataverse;
-use crate::{Body, HoldSlot, Operation, Pinned, Priority, Receipt};
+use crate::{Body, HoldSlot, Operation, Pinned, Receipt, WaitLimit};
 use futures_util::{StreamExt, future::join_all, stream};
 use http::Request;
 use serde::Deserialize;
@@ -9,6 +9,7 @@ use tower::BoxError;
 
 const IDENTITIES_AT_ONCE: usize = 16;
 const CONNECTIONS_PER_IDENTITY: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Keeps workers that start together from reaching Entra together.
 const MOST_JITTER: Duration = Duration::from_millis(50);
@@ -48,7 +49,8 @@ impl Dataverse {
     /// Gets every identity a token and a few open connections, and checks by `WhoAmI` that they
     /// are distinct users of one organization.
     ///
-    /// It is optional: without it the first requests pay for the same. It only reads, works on 16
+    /// It is optional: without it the first requests pay for the same, and are sent before the
+    /// server's parallelism hint is known. It only reads, works on 16
     /// identities at a time, and waits at most 30 seconds for any one to be admitted.
     pub async fn warm_up(&self) -> Result<Vec<SignedIn>, WarmUpError> {
         let names: Vec<_> = self.pool().snapshot().identities.into_iter().map(|i| i.name).collect();
@@ -77,7 +79,7 @@ impl Dataverse {
     async fn who_am_i(&self, name: &Arc<str>) -> Result<SignedIn, BoxError> {
         let request = Request::get("/api/data/v9.2/WhoAmI")
             .extension(Pinned::to(name.clone()))
-            .extension(Priority::Interactive)
+            .extension(WaitLimit::Total(PATIENCE))
             .extension(Operation::new("warm_up"))
             .extension(HoldSlot)
             .body(Body::empty())?;

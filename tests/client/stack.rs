@@ -11,11 +11,10 @@ async fn a_burst_of_160_slow_requests_is_split_evenly_with_no_refusal() {
     emulator.set_cost(|_| Cost::REPORT);
     let (builder, users) = with_users(in_process(&emulator), &emulator, &["a", "b"]);
     let dataverse = builder.build().unwrap();
-    dataverse.warm_up().await.unwrap();
-    let before = users[0].usage().executed;
+
     assert_eq!(join_all((0..160).map(|_| status(&dataverse, read()))).await, [200; 160]);
 
-    let served = [0, 1].map(|user| users[user].usage().executed - before);
+    let served = [0, 1].map(|user| users[user].usage().executed);
     println!("served {served:?}");
     assert!(served.iter().all(|served| (72..=88).contains(served)));
     assert_eq!(emulator.usage().refused, 0);

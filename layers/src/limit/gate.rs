@@ -31,6 +31,7 @@ impl LimitGate {
             identity: identity.id.0,
             in_flight: self.in_flight.get(identity.id).copied().unwrap_or(0),
             total_in_flight: self.total_in_flight,
+            identities: self.in_flight.span().max(identity.id.0 + 1),
             hint: identity.signals.hint,
             priority,
             now,

@@ -4,6 +4,7 @@ mod affinity;
 mod auth;
 mod balance;
 mod breaker;
+mod budget;
 mod classify;
 mod limit;
 #[cfg(feature = "metrics")]
@@ -13,5 +14,6 @@ mod pause;
 mod priority;
 mod retry;
 mod runtimes;
+mod sizing;
 mod support;
 mod waiting;

@@ -133,6 +133,11 @@ pub(crate) fn read() -> Request<Body> {
     Request::get(ACCOUNTS).body(Body::empty()).unwrap()
 }
 
+/// A read whose answer stays small, however many rows there are.
+pub(crate) fn who_am_i() -> Request<Body> {
+    Request::get("/api/data/v9.2/WhoAmI").body(Body::empty()).unwrap()
+}
+
 pub(crate) fn create() -> Request<Body> {
     let request = Request::post(ACCOUNTS).header("content-type", "application/json");
     request.body(Body::from(r#"{"name":"Contoso"}"#)).unwrap()

@@ -20,13 +20,14 @@ pub struct Auto {
     refusals: Bounded<Aimd>,
     gradient: Gradient,
     guard: Option<LiveGuard>,
+    others_in_flight: usize,
 }
 
 impl Auto {
     /// The strategy. It has no settings.
     pub fn new() -> Self {
         let refusals = Aimd::new(DOCUMENTED_LIMIT).bounded(LEAST_LIMIT, DOCUMENTED_LIMIT);
-        Self { refusals, gradient: Gradient::new(), guard: None }
+        Self { refusals, gradient: Gradient::new(), guard: None, others_in_flight: 0 }
     }
 }
 
@@ -45,17 +46,19 @@ impl Sizing for Auto {
         let limit = most.min(self.gradient.limit(load));
         match self.guard.as_ref().filter(|guard| guard.is_on(load.now)) {
             None => limit,
-            // Each identity keeps one call, or steady interactive traffic would starve the rest.
+            // Interactive calls are not held to the total, so they could fill it for ever.
+            Some(_) if self.others_in_flight == 0 => most,
             Some(guard) => limit.min(most - most.div_ceil(8)).min(load.share_of(guard.room())),
         }
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
         if load.priority != Priority::Interactive {
+            self.others_in_flight += 1;
             return self.gradient.sent(load, attempt);
         }
         self.guard.take_if(|guard| !guard.is_on(load.now));
-        let new = || LiveGuard::new(self.gradient.total(), load.now);
+        let new = || LiveGuard::new(self.gradient.trusted_total(), load.now);
         self.guard.get_or_insert_with(new).live_sent(load.now);
     }
 
@@ -63,6 +66,7 @@ impl Sizing for Auto {
         self.refusals.ended(load, sample);
         let is_live = load.priority == Priority::Interactive;
         if !is_live {
+            self.others_in_flight = self.others_in_flight.saturating_sub(1);
             self.gradient.ended(load, sample);
         }
         let knee = self.gradient.found_knee.take();

@@ -1,27 +1,41 @@
 use super::{
     DOCUMENTED_LIMIT, Load, Sample, Sizing,
-    round::{Measure, Round},
+    delivery::Delivery,
+    round::{Base, Measure, Round},
 };
 
-/// Calls in flight, over all identities, until something is known.
-const FIRST_TOTAL: f64 = 16.0;
+use crate::classify::{ThrottleKind, Verdict};
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// Calls in flight until something is known: for each identity, and the least and most for all.
+const FIRST_EACH: usize = 8;
+const FIRST_TOTAL: (usize, usize) = (16, 64);
 const LEAST_TOTAL: f64 = 2.0;
+
+/// What the total is multiplied by in one step of growth: at first, and at most.
+const GAIN: (f64, f64) = (1.12, 2.0);
+
+/// The attempts in a round: enough to keep its mean latency within this error, in this range.
+const WANTED_ERROR: f64 = 0.05;
+const ROUND: (usize, usize) = (16, 1000);
+
+/// Rounds between looks at a lower load: at first, and at most.
+const PATIENCE: (u32, u32) = (2, 32);
 
 /// The total settles this far past the knee, so that the backend never runs dry.
 const SURPLUS: f64 = 1.1;
 
-/// The error that a round is sized to keep its mean latency within.
-const WANTED_ERROR: f64 = 0.05;
-
-/// Rounds between looks at a lower load: at first, and at most.
-const FIRST_PATIENCE: u32 = 2;
-const MOST_PATIENCE: u32 = 32;
+/// After a refusal for execution time the budget is the limit, and queueing may be charged to it.
+/// So for a little over one window, this share of the total is used: it undoes the surplus.
+const THRIFT: (Duration, f64) = (Duration::from_secs(6 * 60), 0.88);
 
 /// Allows as many calls in flight as add throughput, judged by latency.
 ///
 /// Up to some load, the *knee*, latency stays at its base. Past it calls only queue at the server,
 /// so latency grows in step with load, and the knee is `load × base ÷ latency`. The strategy
-/// doubles the load until it sees queueing, and then stays a tenth past the knee.
+/// allows twice what the server is seen to deliver until it sees queueing, and then stays a tenth
+/// past the knee. While execution time is short it stays at the knee, as queueing may be charged.
 ///
 /// Higher latency can also mean costlier calls or plain jitter. So it is never taken on trust: the
 /// strategy lowers the load for one round, and whatever latency remains is the new base. Rounds
@@ -32,25 +46,32 @@ const MOST_PATIENCE: u32 = 32;
 #[derive(Clone, Debug)]
 pub struct Gradient {
     total: f64,
-    /// Seconds that a call takes when nothing queues.
-    base: Option<f64>,
+    base: Option<Base>,
     phase: Phase,
     round: Round,
+    /// The round began with nothing in flight, so its calls met no queue.
+    from_idle: bool,
+    delivery: Delivery,
+    /// Rounds that have shown queueing since the last test, and how many make the next one due.
+    untested: u32,
     patience: u32,
-    has_hint: bool,
-    /// Set when a round shows queueing, for [`Auto`](super::Auto) to take.
+    thrifty_until: Option<Instant>,
+
+    /// Set when a test shows queueing, for [`Auto`](super::Auto) to take.
     pub(super) found_knee: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
-    /// No queueing has been seen, so the total is multiplied by this each round.
+    /// No queueing has ever been seen. Once the load has levelled off the base may go stale.
+    Starting {
+        is_fresh: bool,
+    },
+    /// None has been seen lately, so the load was last multiplied by this.
     Growing {
-        factor: f64,
+        gain: f64,
     },
-    Steady {
-        rounds: u32,
-    },
+    Steady,
     /// The load has been lowered from this, to see what that does to latency.
     Testing {
         before: Measure,
@@ -58,94 +79,167 @@ enum Phase {
 }
 
 impl Gradient {
-    /// Starts at 16 calls in all, and at twice the server's hint once that is known and higher.
+    /// Starts at 8 calls for each identity, from 16 to 64 in all, or at twice the server's hint if
+    /// that is higher.
     pub fn new() -> Self {
         Self {
-            total: FIRST_TOTAL,
+            total: FIRST_TOTAL.0 as f64,
             base: None,
-            phase: Phase::Growing { factor: 2.0 },
-            round: Round::new(FIRST_TOTAL as usize),
-            patience: FIRST_PATIENCE,
-            has_hint: false,
+            phase: Phase::Starting { is_fresh: true },
+            round: Round::new(ROUND.0, true),
+            from_idle: true,
+            delivery: Delivery::default(),
+            untested: 0,
+            patience: PATIENCE.0,
+            thrifty_until: None,
             found_knee: None,
         }
     }
 
-    pub(super) fn total(&self) -> f64 {
-        self.total
+    /// A total that is not far past the knee, as one that is growing may be.
+    pub(super) fn trusted_total(&self) -> f64 {
+        match self.phase {
+            Phase::Starting { .. } => (self.delivery.count()).max(FIRST_TOTAL.0 as f64),
+            Phase::Growing { gain } => self.total / gain,
+            _ => self.total,
+        }
     }
 
-    fn adjust(&mut self, now: Measure) {
-        let base = *self.base.get_or_insert(now.latency);
-        let is_first = base == now.latency;
+    fn start(&mut self, load: &Load) {
+        if let Phase::Starting { .. } = self.phase {
+            let by_hint = 2 * load.hint.unwrap_or(0).min(DOCUMENTED_LIMIT);
+            let first = (FIRST_EACH * load.identities).min(FIRST_TOTAL.1).max(by_hint);
+            self.total = self.total.max(first as f64);
+        }
+    }
+
+    /// Overshoots the knee by no more than the gain, however late a round shows it.
+    fn ramp_up(&mut self, load: &Load) {
+        let Phase::Starting { is_fresh } = self.phase else { return };
+        let settled = self.base.filter(|_| !self.from_idle);
+        let Some(base) = settled.map(Base::latency).or(self.round.latency()) else { return };
+        let serving = self.delivery.answered(base, self.total, load.now);
+        self.total = self.total.max(serving * GAIN.1);
+
+        let in_flight = load.total_in_flight as f64;
+        if let Some(settled) = settled.filter(|_| is_fresh)
+            && in_flight > (1.5 * serving).max(0.9 * self.total)
+            && self.delivery.has_levelled(base, load.now)
+        {
+            let before = Measure { in_flight, latency: base * in_flight / serving, ..settled.0 };
+            self.test(before, serving);
+            self.begin_round(settled.0.spread);
+        }
+    }
+
+    fn adjust(&mut self, now: Measure, at: Instant) {
+        let base = *self.base.get_or_insert(Base(now));
+        let ratio = now.latency / base.latency();
+        let noise = now.error().hypot(base.0.error()).max(0.025);
+        let (is_queueing, is_clear) = (ratio > 1.0 + 2.0 * noise, ratio < 1.0 + noise);
         match self.phase {
+            _ if self.from_idle && now.in_flight < 0.7 * self.total => {
+                self.base = Some(base.with(now))
+            }
             Phase::Testing { before } => self.conclude_test(before, now, base),
-            // The callers are the limit, so there is nothing to learn but the base.
-            _ if now.in_flight < self.total / 2.0 => self.base = Some(blend(base, now)),
-            _ if now.latency < base * 1.05 => {
-                self.base = Some(base.min(blend(base, now)));
-                let factor = match self.phase {
-                    Phase::Growing { factor } => factor,
-                    _ => 1.2,
-                };
-                // In the first round the load was still building up.
-                let reached = if is_first { FIRST_TOTAL } else { now.in_flight };
-                self.total = self.total.max(reached * factor + 1.0);
-                self.phase = Phase::Growing { factor: (factor * factor).min(2.0) };
+            Phase::Starting { .. } if !is_queueing => {
+                self.base = Some(base.at_similar_load(now));
+                self.phase =
+                    Phase::Starting { is_fresh: !self.delivery.has_levelled(base.latency(), at) };
+            }
+            Phase::Growing { gain } if is_clear => {
+                self.base = Some(base.at_similar_load(now));
+                self.grow(now, (gain * gain).min(GAIN.1));
+            }
+            // At the knee there is no queue to measure, and acting on jitter would wear the total down.
+            Phase::Steady
+                if self.thrifty_until.is_some() && ratio < 1.0 + (3.0 * noise).max(0.15) => {}
+            // The callers are the limit, so the base is all there is to learn.
+            _ if now.in_flight < (self.total / 2.0).min(FIRST_TOTAL.0 as f64) => {
+                self.base = Some(base.with(now))
+            }
+            // Something else held the load back, so it says nothing about the total.
+            _ if !is_queueing && now.in_flight < 0.9 * self.total => {
+                self.base = Some(base.at_similar_load(now))
+            }
+            _ if is_clear => {
+                self.base = Some(base.lowered_by(now));
+                self.grow(now, GAIN.0);
             }
             phase => {
-                let knee = now.in_flight * base / now.latency;
-                let rounds = if let Phase::Steady { rounds } = phase { rounds + 1 } else { 0 };
+                let knee = now.in_flight / ratio;
+                self.untested += 1;
                 if past(knee) < now.in_flight * 0.8 {
-                    self.test(now, knee.max(now.in_flight / 2.0));
-                } else if rounds >= self.patience {
-                    self.test(now, now.in_flight * 0.75);
+                    // An old base may be for cheaper calls, and a small step is enough to find that out.
+                    let is_fresh = matches!(phase, Phase::Starting { is_fresh: true });
+                    self.test(now, if is_fresh { knee } else { now.in_flight * 0.7 });
+                } else if self.untested
+                    > self.patience.max(if base.is_from_below(knee) { 8 } else { 0 })
+                {
+                    // A small backend may have been queueing even while the base was measured.
+                    let is_suspect = self.patience == PATIENCE.0 && 2.0 * base.0.in_flight > knee;
+                    self.test(now, now.in_flight * if is_suspect { 0.6 } else { 0.8 });
                 } else {
-                    let weight = if rounds == 0 { 1.0 } else { 0.5 };
+                    let weight = if let Phase::Steady = phase { 0.5 } else { 1.0 };
                     self.total += (past(knee) - self.total) * weight;
-                    self.phase = Phase::Steady { rounds };
+                    self.phase = Phase::Steady;
                 }
             }
         }
     }
 
+    fn grow(&mut self, from: Measure, gain: f64) {
+        self.total = self.total.max(from.in_flight * gain + 0.5);
+        self.phase = Phase::Growing { gain };
+    }
+
     fn test(&mut self, before: Measure, total: f64) {
-        self.total = total.max(LEAST_TOTAL);
+        self.total = total.max(before.in_flight * 0.45).max(LEAST_TOTAL);
         self.phase = Phase::Testing { before };
     }
 
-    fn conclude_test(&mut self, before: Measure, now: Measure, old_base: f64) {
+    fn conclude_test(&mut self, before: Measure, now: Measure, old: Base) {
         let eased = (before.in_flight / now.in_flight).ln();
+        let excess = (before.latency / old.latency()).ln();
         let relief = (before.latency / now.latency).ln();
-        // Latency fell in step with load, so calls may be queueing still.
-        let was_queueing = eased > 0.0 && relief > 0.8 * eased;
-        let base =
-            if was_queueing { old_base.min(blend(old_base, now)) } else { blend(old_base, now) };
+        let base = if relief < 0.3 * eased.min(excess) {
+            // Load made no difference, so neither round met a queue.
+            old.with(before).with(now)
+        } else if eased < excess + 0.05 || relief > 0.8 * eased {
+            // The load was not clearly below the knee, so calls may be queueing still.
+            old.lowered_by(now)
+        } else {
+            old.with(now)
+        };
         self.base = Some(base);
 
-        let knee = (before.in_flight * base / before.latency).min(before.in_flight);
-        let moved = (base / old_base).ln().abs() > 0.1;
-        self.patience = if moved { FIRST_PATIENCE } else { (self.patience * 4).min(MOST_PATIENCE) };
-        self.found_knee = (relief > 3.0 * now.error).then_some(knee);
+        let knee = (before.in_flight * base.latency() / before.latency).min(before.in_flight);
+        let has_moved = (base.latency() / old.latency()).ln().abs() > 0.1;
+        if has_moved {
+            self.patience = PATIENCE.0;
+        } else if eased > excess + 0.05 {
+            self.patience = (self.patience * 4).min(PATIENCE.1);
+        }
+        self.untested = 0;
+        self.found_knee = (relief > 3.0 * now.error()).then_some(knee);
         if past(knee) < now.in_flight * 0.8 {
-            self.test(now, knee.max(now.in_flight / 2.0));
+            self.test(now, knee);
         } else {
             self.total = past(knee);
-            self.phase = Phase::Steady { rounds: 0 };
+            self.phase = Phase::Steady;
         }
+    }
+
+    fn begin_round(&mut self, spread: f64) {
+        // Precision matters once the total has settled; until then, speed does.
+        let share = if let Phase::Steady = self.phase { 1.0 } else { 0.4 };
+        let size = (spread / WANTED_ERROR).powi(2).max(self.total * share) as usize;
+        (self.round, self.from_idle) = (Round::new(size.clamp(ROUND.0, ROUND.1), false), false);
     }
 }
 
 fn past(knee: f64) -> f64 {
-    (knee * SURPLUS + 1.0).max(LEAST_TOTAL)
-}
-
-/// A new measure of the base: averaged with the old if chance explains the difference.
-fn blend(base: f64, now: Measure) -> f64 {
-    match (now.latency / base).ln().abs() < 4.0 * now.error {
-        true => f64::midpoint(base, now.latency),
-        false => now.latency,
-    }
+    (knee * SURPLUS + 0.5).max(LEAST_TOTAL)
 }
 
 impl Default for Gradient {
@@ -156,24 +250,45 @@ impl Default for Gradient {
 
 impl Sizing for Gradient {
     fn limit(&self, load: &Load) -> usize {
-        load.share_of(self.total.round() as usize)
+        let is_thrifty = self.thrifty_until.is_some() && matches!(self.phase, Phase::Steady);
+        load.share_of((self.total * if is_thrifty { THRIFT.1 } else { 1.0 }).round() as usize)
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
+        self.start(load);
+        // Whatever comes after a lull may be another kind of work.
+        if load.total_in_flight == 1 && self.total > 2.0 * LEAST_TOTAL {
+            let size = ((self.total / 3.0) as usize).clamp(ROUND.0, ROUND.1);
+            (self.round, self.from_idle) = (Round::new(size, true), true);
+            self.delivery = Delivery::default();
+            if let Phase::Starting { is_fresh } = &mut self.phase {
+                *is_fresh = true;
+            }
+        }
         self.round.sent(attempt, load.total_in_flight);
     }
 
     fn ended(&mut self, load: &Load, sample: &Sample) {
-        if let Some(hint) = load.hint.filter(|_| !self.has_hint) {
-            self.has_hint = true;
-            self.total = self.total.max(2.0 * hint.min(DOCUMENTED_LIMIT) as f64);
+        self.start(load);
+        let is_over = self.round.ended(sample.attempt, sample.answered_in());
+        if is_over {
+            self.thrifty_until.take_if(|until| *until <= load.now);
+            let measure = self.round.measure();
+            measure.inspect(|&measure| self.adjust(measure, load.now));
+            // A round that straddles a change of cost looks more jittery than either side of it.
+            let spreads = measure
+                .into_iter()
+                .chain(self.base.map(|base| base.0))
+                .map(|measure| measure.spread);
+            self.begin_round(spreads.reduce(f64::min).unwrap_or(0.0));
+            tracing::trace!(total = self.total, phase = ?self.phase, ?measure, "resized");
         }
-        if !self.round.ended(sample.attempt, sample.answered_in()) {
-            return;
+        match sample.verdict {
+            Some(Verdict::Answered) => self.ramp_up(load),
+            Some(Verdict::Throttled(throttle)) if throttle.kind == ThrottleKind::ExecutionTime => {
+                self.thrifty_until = Some(load.now + THRIFT.0);
+            }
+            _ => {}
         }
-        let measure = self.round.measure();
-        measure.inspect(|&measure| self.adjust(measure));
-        let for_jitter = measure.map_or(0.0, |measure| (measure.spread / WANTED_ERROR).powi(2));
-        self.round = Round::new(for_jitter.max(self.total).clamp(FIRST_TOTAL, 1000.0) as usize);
     }
 }

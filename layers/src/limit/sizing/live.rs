@@ -49,7 +49,9 @@ impl LiveGuard {
         let Some(latency) = sample.answered_in() else { return };
         let (mean, deviation) = *self.usual.get_or_insert((latency, 0.0));
         let delay = latency - mean;
-        self.usual = Some((mean + delay / 32.0, deviation + (delay.abs() - deviation) / 32.0));
+        // It falls fast, since the first calls may have met a queue.
+        let mean = mean + delay / if delay < 0.0 { 2.0 } else { 32.0 };
+        self.usual = Some((mean, deviation + (delay.max(0.0) - deviation) / 32.0));
 
         // Interactive calls differ in cost, so only one that is unusual for them counts.
         let is_news = self.last_cut.is_none_or(|cut| sample.sent > cut);
@@ -63,9 +65,9 @@ impl LiveGuard {
         let Some(latency) = sample.answered_in() else { return };
         self.others = Some(self.others.map_or(latency, |mean| mean + (latency - mean) / 8.0));
         if load.total_in_flight >= self.room() {
-            // Over one round trip, a tenth at first; one call after the knee has been met.
+            // Over one round trip, a half at first; one call after the knee has been met.
             self.room += match self.last_cut {
-                None => 0.1,
+                None => 0.5,
                 Some(cut) if load.now < cut + HOLD => 0.0,
                 Some(_) => 1.0 / self.room,
             };

@@ -3,6 +3,7 @@
 mod aimd;
 mod auto;
 mod combine;
+mod delivery;
 mod gradient;
 mod live;
 mod round;
@@ -85,6 +86,8 @@ pub struct Load {
     pub in_flight: usize,
     /// Those of all identities.
     pub total_in_flight: usize,
+    /// How many identities the layer has seen.
+    pub identities: usize,
     /// Its latest `x-ms-dop-hint`.
     pub hint: Option<usize>,
     /// The priority of the request in question.
