@@ -2,7 +2,7 @@
 
 mod support;
 
-use dataverse_tower::{balance::LeastLoaded, *};
+use dataverse_tower::{balance::LeastLoaded, budget::Budget, limit::Auto, *};
 use futures_util::future::try_join_all;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -35,6 +35,7 @@ async fn main() -> Result<(), BoxError> {
         .layer(IdentityBalancerLayer::new(&pool, LeastLoaded))
         .layer(CircuitBreakerLayer::new(&pool))
         .layer(limit.clone())
+        .layer(BudgetLayer::new(&pool, Budget::learned()))
         .layer(BearerAuthLayer::new(&pool))
         .layer(StripAffinityLayer::new())
         .service(hyper);
@@ -48,7 +49,8 @@ async fn main() -> Result<(), BoxError> {
     let response = create(0).await?;
     println!("{}: {:?}", response.status(), response.extensions().get::<Receipt>());
 
-    limit.resize(16);
+    // A number or a strategy, while requests run.
+    limit.resize(Auto::new());
     try_join_all((1..300).map(create)).await?;
     let totals = metrics.snapshot();
     println!("{} calls took {} attempts.", totals.calls, totals.attempts);

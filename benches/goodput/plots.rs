@@ -68,9 +68,14 @@ fn figure(
     names: [&str; 3],
     draw: impl Fn(&Panel<'_>, &Cell, &[Report]) -> Result<(), BoxError>,
 ) -> Result<(), BoxError> {
-    let page = SVGBackend::new(path, (1200, 380)).into_drawing_area();
+    let page = SVGBackend::new(path, (1200, 400)).into_drawing_area();
     page.fill(&WHITE)?;
-    for (panel, name) in page.split_evenly((1, 3)).iter().zip(names) {
+    let (panels, legend) = page.split_vertically(370);
+    for (x, (policy, colour)) in (350..).step_by(110).zip(COLOURS) {
+        legend.draw(&PathElement::new([(x, 12), (x + 24, 12)], colour.stroke_width(3)))?;
+        legend.draw(&Text::new(policy.name(), (x + 32, 6), ("sans-serif", 16)))?;
+    }
+    for (panel, name) in panels.split_evenly((1, 3)).iter().zip(names) {
         let cell = Cell::table().into_iter().find(|cell| cell.name() == name).unwrap();
         draw(panel, &cell, &COLOURS.map(|(policy, _)| run(&cell, policy)))?;
     }
@@ -109,13 +114,7 @@ where
     .draw()?;
     for (points, (policy, colour)) in series.zip(COLOURS) {
         let style = colour.stroke_width(if policy == Policy::Ours { 3 } else { 1 });
-        (chart.draw_series(LineSeries::new(points, style))?.label(policy.name()))
-            .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
+        chart.draw_series(LineSeries::new(points, style))?;
     }
-    let mut legend = chart.configure_series_labels();
-    legend
-        .position(SeriesLabelPosition::UpperLeft)
-        .background_style(WHITE.mix(0.8))
-        .label_font(("sans-serif", 14));
-    Ok(legend.draw()?)
+    Ok(())
 }

@@ -63,9 +63,7 @@ fn main() {
         runtime::Builder::new_multi_thread().worker_threads(2).enable_time().build().unwrap();
     let this_thread = runtime::Builder::new_current_thread().enable_time().build().unwrap();
     if !options.json {
-        println!(
-            "case        ours ns  peer ns  ratio  bare ns  net ratio  ours allocs  peer allocs"
-        );
+        println!("case        ours ns  peer ns  ratio  bare ns  ours allocs  peer allocs");
     }
     for case in
         CASES.into_iter().filter(|case| options.only.as_ref().is_none_or(|only| only == case.name))
@@ -90,9 +88,9 @@ fn main() {
             });
             println!("{line}");
         } else {
-            let (ratio, net) = (ours_ns / peer_ns, (ours_ns - bare_ns) / (peer_ns - bare_ns));
+            let ratio = ours_ns / peer_ns;
             println!(
-                "{name:<10} {ours_ns:>8.0} {peer_ns:>8.0} {ratio:>6.2} {bare_ns:>8.0} {net:>10.2} {ours_allocs:>12.1} {peer_allocs:>12.1}"
+                "{name:<10} {ours_ns:>8.0} {peer_ns:>8.0} {ratio:>6.2} {bare_ns:>8.0} {ours_allocs:>12.1} {peer_allocs:>12.1}"
             );
         }
     }

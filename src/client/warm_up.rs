@@ -12,7 +12,7 @@ const CONNECTIONS_PER_IDENTITY: usize = 4;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Keeps workers that start together from reaching Entra together.
-const MOST_JITTER: Duration = Duration::from_millis(50);
+const MOST_JITTER: Duration = Duration::from_millis(20);
 
 /// An identity that has signed in and been answered.
 #[derive(Clone, Debug)]

@@ -1,7 +1,8 @@
 use super::{Aimd, Bounded, DOCUMENTED_LIMIT, Gradient, Load, Sample, Sizing, live::LiveGuard};
 use crate::Priority;
 
-/// Below the lowest concurrency limit reported, which is 40; its pause lasts minutes.
+/// The lowest concurrency limit reported. The pause for passing one lasts minutes.
+const LOWEST_SEEN: usize = 40;
 const SAFE_LIMIT: usize = 32;
 
 /// A refusal below this comes from another client that uses the same identity.
@@ -29,6 +30,13 @@ impl Auto {
         let refusals = Aimd::new(DOCUMENTED_LIMIT).bounded(LEAST_LIMIT, DOCUMENTED_LIMIT);
         Self { refusals, gradient: Gradient::new(), guard: None, others_in_flight: 0 }
     }
+
+    fn by_hint(&self, load: &Load) -> usize {
+        let hint = load.hint.unwrap_or(0).max(SAFE_LIMIT);
+        // The hint can be wrong, so the risk is taken only once the backend has shown a use for it.
+        let is_of_use = || self.gradient.served() >= 0.9 * (LOWEST_SEEN * load.identities) as f64;
+        if hint <= LOWEST_SEEN || is_of_use() { hint } else { LOWEST_SEEN }
+    }
 }
 
 impl Default for Auto {
@@ -39,7 +47,7 @@ impl Default for Auto {
 
 impl Sizing for Auto {
     fn limit(&self, load: &Load) -> usize {
-        let most = load.hint.unwrap_or(0).max(SAFE_LIMIT).min(self.refusals.limit(load));
+        let most = self.by_hint(load).min(self.refusals.limit(load));
         if load.priority == Priority::Interactive {
             return most;
         }
@@ -58,7 +66,7 @@ impl Sizing for Auto {
             return self.gradient.sent(load, attempt);
         }
         self.guard.take_if(|guard| !guard.is_on(load.now));
-        let new = || LiveGuard::new(self.gradient.trusted_total(), load.now);
+        let new = || LiveGuard::new(self.gradient.served(), load.now);
         self.guard.get_or_insert_with(new).live_sent(load.now);
     }
 

@@ -17,15 +17,11 @@ impl Delivery {
         self.answers.push_back(now);
         while self.answers.pop_front_if(|at| (now - *at).as_secs_f64() > base).is_some() {}
         self.answers.drain(..self.answers.len().saturating_sub(most as usize));
-        let count = self.count();
+        let count = self.answers.len() as f64;
         if self.last_rise.is_none_or(|(before, _)| count > before * 1.25) {
             self.last_rise = Some((count, now));
         }
         count
-    }
-
-    pub(super) fn count(&self) -> f64 {
-        self.answers.len() as f64
     }
 
     /// Whether calls that were added since the last rise have had time to show, and have not.

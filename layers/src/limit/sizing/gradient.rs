@@ -52,6 +52,7 @@ pub struct Gradient {
     /// The round began with nothing in flight, so its calls met no queue.
     from_idle: bool,
     delivery: Delivery,
+    served: f64,
     /// Rounds that have shown queueing since the last test, and how many make the next one due.
     untested: u32,
     patience: u32,
@@ -89,6 +90,7 @@ impl Gradient {
             round: Round::new(ROUND.0, true),
             from_idle: true,
             delivery: Delivery::default(),
+            served: 0.0,
             untested: 0,
             patience: PATIENCE.0,
             thrifty_until: None,
@@ -96,13 +98,9 @@ impl Gradient {
         }
     }
 
-    /// A total that is not far past the knee, as one that is growing may be.
-    pub(super) fn trusted_total(&self) -> f64 {
-        match self.phase {
-            Phase::Starting { .. } => (self.delivery.count()).max(FIRST_TOTAL.0 as f64),
-            Phase::Growing { gain } => self.total / gain,
-            _ => self.total,
-        }
+    /// A load that the backend has been seen to serve without queueing, or else the first total.
+    pub(super) fn served(&self) -> f64 {
+        self.served.max(FIRST_TOTAL.0 as f64).min(self.total / SURPLUS)
     }
 
     fn start(&mut self, load: &Load) {
@@ -135,6 +133,9 @@ impl Gradient {
     fn adjust(&mut self, now: Measure, at: Instant) {
         let base = *self.base.get_or_insert(Base(now));
         let ratio = now.latency / base.latency();
+        if !self.from_idle {
+            self.served = now.in_flight / ratio.max(1.0);
+        }
         let noise = now.error().hypot(base.0.error()).max(0.025);
         let (is_queueing, is_clear) = (ratio > 1.0 + 2.0 * noise, ratio < 1.0 + noise);
         match self.phase {

@@ -28,9 +28,9 @@ pub(super) struct LiveGuard {
 }
 
 impl LiveGuard {
-    /// `total` is the load that keeps the backend full, so a little queue goes with it.
-    pub(super) fn new(total: f64, now: Instant) -> Self {
-        Self { room: total * 0.7, last_live: now, last_cut: None, usual: None, others: None }
+    /// `served` is the load that the backend has been seen to take, which may be its knee.
+    pub(super) fn new(served: f64, now: Instant) -> Self {
+        Self { room: served * MARGIN, last_live: now, last_cut: None, usual: None, others: None }
     }
 
     pub(super) fn is_on(&self, now: Instant) -> bool {
