@@ -238,7 +238,7 @@ impl State {
         if line.len() == 0 {
             self.turns.push_back(call.queue);
         }
-        line.insert(lane, place, key);
+        line.insert(lane, call.terms.fairness, place, key);
         call.stage = Stage::Waiting { lane, place, waker };
     }
 
@@ -247,7 +247,7 @@ impl State {
         let call = &mut self.calls[key];
         let Stage::Waiting { lane, place, waker } = &mut call.stage else { return None };
         let queue = &mut self.queues[call.queue];
-        queue.line.remove(*lane, *place, key);
+        queue.line.remove(*lane, call.terms.fairness, *place, key);
         if queue.line.len() == 0 {
             self.turns.retain(|&other| other != call.queue);
         }

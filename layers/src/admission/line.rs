@@ -59,9 +59,24 @@ struct Class {
     waiting: usize,
     passed_over: u8,
     round: u64,
-    /// The round of the latest request without a fairness key, and of each key's.
-    unkeyed: u64,
-    keyed: HashMap<FairnessKey, u64>,
+    /// Of the requests without a fairness key, and of each key that has some waiting.
+    unkeyed: Backlog,
+    keyed: HashMap<FairnessKey, Backlog>,
+}
+
+#[derive(Default)]
+struct Backlog {
+    waiting: usize,
+    last_round: u64,
+}
+
+impl Class {
+    fn backlog(&mut self, key: Option<FairnessKey>) -> &mut Backlog {
+        match key {
+            Some(key) => self.keyed.entry(key).or_default(),
+            None => &mut self.unkeyed,
+        }
+    }
 }
 
 impl Line {
@@ -81,18 +96,16 @@ impl Line {
         call: CallId,
     ) -> Place {
         let class = &mut self.classes[priority as usize];
-        if class.keyed.len() > 2 * class.waiting + 16 {
-            class.keyed.retain(|_, round| *round > class.round);
-        }
-        let latest = match key {
-            Some(key) => class.keyed.entry(key).or_default(),
-            None => &mut class.unkeyed,
-        };
-        *latest = class.round.max(*latest) + 1;
-        Place { round: *latest, call }
+        Place { round: class.backlog(key).last_round.max(class.round) + 1, call }
     }
 
-    pub(super) fn insert(&mut self, key: LaneKey, place: Place, call: CallKey) {
+    pub(super) fn insert(
+        &mut self,
+        key: LaneKey,
+        fairness: Option<FairnessKey>,
+        place: Place,
+        call: CallKey,
+    ) {
         let index = self.lane_index(key).unwrap_or_else(|| {
             self.lanes.push((key, VecDeque::new()));
             self.lanes.len() - 1
@@ -104,10 +117,22 @@ impl Line {
             }
             _ => lane.push_back((place, call)),
         }
-        self.classes[key.priority as usize].waiting += 1;
+        let class = &mut self.classes[key.priority as usize];
+        class.waiting += 1;
+        let backlog = class.backlog(fairness);
+        *backlog = Backlog {
+            waiting: backlog.waiting + 1,
+            last_round: backlog.last_round.max(place.round),
+        };
     }
 
-    pub(super) fn remove(&mut self, key: LaneKey, place: Place, call: CallKey) {
+    pub(super) fn remove(
+        &mut self,
+        key: LaneKey,
+        fairness: Option<FairnessKey>,
+        place: Place,
+        call: CallKey,
+    ) {
         let Some(index) = self.lane_index(key) else { return };
         let lane = &mut self.lanes[index].1;
         if lane.pop_front_if(|first| first.1 == call).is_none()
@@ -121,7 +146,14 @@ impl Line {
         let class = &mut self.classes[key.priority as usize];
         class.waiting -= 1;
         if class.waiting == 0 {
-            *class = Class { round: class.round, ..Class::default() };
+            class.passed_over = 0;
+        }
+        let backlog = class.backlog(fairness);
+        backlog.waiting -= 1;
+        if backlog.waiting == 0 {
+            // Requests that were cancelled cost their key no turns.
+            backlog.last_round = 0;
+            fairness.map(|key| class.keyed.remove(&key));
         }
     }
 

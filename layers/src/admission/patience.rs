@@ -275,7 +275,12 @@ fn decide(
     let stall_limit = match call.wait_limit {
         WaitLimit::Total(_) => None,
         WaitLimit::WithoutProgress(limit) => {
-            Some(after(outlook.last_answer.unwrap_or(call.since()).max(call.since()), limit))
+            // A budget that is refilling is no stall, however long its window.
+            let refill = outlook.not_before.filter(|_| reason == Reason::OverBudget);
+            Some(after(
+                outlook.last_answer.max(refill).map_or(call.since(), |at| at.max(call.since())),
+                limit,
+            ))
         }
     };
     if broken_limit.is_some_and(|limit| limit < now + REVIEW_GRAIN) {

@@ -21,8 +21,8 @@ pub(super) struct Account {
     pub(super) live_in_flight: usize,
     pub(super) other_in_flight: usize,
     pub(super) last_other: Option<Instant>,
-    /// Cleared by a refusal.
-    pub(super) last_answer: Option<Instant>,
+    /// When it was last seen in service and not paused. Cleared by a refusal.
+    pub(super) last_open: Option<Instant>,
     pub(super) lessons: [Option<Lesson>; 2],
     /// The most that the headers have shown as left, and whether they now show little of it.
     most_left: Spend,
@@ -46,7 +46,7 @@ impl Account {
             live_in_flight: 0,
             other_in_flight: 0,
             last_other: None,
-            last_answer: None,
+            last_open: None,
             lessons: [None; 2],
             most_left: [0.0; 2],
             nearly_gone: false,
@@ -66,7 +66,7 @@ impl Account {
         sent: Instant,
         now: Instant,
     ) -> Option<f64> {
-        self.last_answer = None;
+        self.last_open = None;
         let earlier = self.lessons[which];
         if earlier.is_some_and(|lesson| sent <= lesson.at)
             || spent < DOCUMENTED[which] * LEAST_LESSON
@@ -78,8 +78,7 @@ impl Account {
         Some(spent)
     }
 
-    pub(super) fn answered(&mut self, spent: Spend, signals: Signals, now: Instant) {
-        self.last_answer = Some(now);
+    pub(super) fn answered(&mut self, spent: Spend, signals: Signals) {
         for (lesson, spent) in self.lessons.iter_mut().zip(spent) {
             lesson.take_if(|lesson| spent > lesson.level * 1.25);
         }
@@ -87,8 +86,9 @@ impl Account {
         left[REQUESTS] = signals.requests_left.map(|left| left as f64);
         left[SECONDS] = signals.time_left.map(|left| left.as_secs_f64());
         self.nearly_gone = false;
-        for (most, left) in self.most_left.iter_mut().zip(left) {
-            *most = left.map_or(*most, |left| left.max(*most));
+        for ((most, left), documented) in self.most_left.iter_mut().zip(left).zip(DOCUMENTED) {
+            // One absurd reading must not make all later ones look low.
+            *most = left.map_or(*most, |left| left.max(*most)).min(2.0 * documented);
             self.nearly_gone |= left.is_some_and(|left| left < *most * NEARLY_GONE);
         }
     }

@@ -15,6 +15,9 @@ use tokio::time::Instant;
 /// The least and the most of a budget that is kept for interactive requests.
 const RESERVE: (f64, f64) = (0.15, 0.75);
 
+/// For how many windows a refusal is remembered.
+const LESSON_WINDOWS: u32 = 3;
+
 pub(super) struct BudgetGate {
     window: Duration,
     /// What the user has set; infinite where nothing is.
@@ -25,6 +28,8 @@ pub(super) struct BudgetGate {
     other_cost: Option<f64>,
     /// The best evidence of what one identity can spend in this environment.
     proven: Spend,
+    /// When a refusal last set that.
+    lowered: [Option<Instant>; 2],
     live: Option<LiveTraffic>,
     /// The identity that may go without a reserve, and when it last asked to.
     explorer: Option<(IdentityId, Instant)>,
@@ -56,6 +61,7 @@ impl BudgetGate {
             live_cost: None,
             other_cost: None,
             proven: DOCUMENTED,
+            lowered: [None; 2],
             live: None,
             explorer: None,
         }
@@ -80,6 +86,12 @@ impl BudgetGate {
     }
 
     fn admits(&mut self, id: IdentityId, priority: Priority, now: Instant) -> bool {
+        let window = self.window;
+        self.live.take_if(|live| live.latest + window <= now);
+        if priority == Priority::Interactive {
+            let new = || LiveTraffic { since: now, latest: now, spent: Ledger::new(window) };
+            self.live.get_or_insert_with(new).latest = now;
+        }
         let standing = self.standing(id, now);
         let Standing { spent, reserved, .. } = standing;
         if [REQUESTS, SECONDS]
@@ -88,23 +100,35 @@ impl BudgetGate {
         {
             return false;
         }
-        let window = self.window;
-        self.live.take_if(|live| live.latest + window <= now);
         if priority == Priority::Interactive {
-            let new = || LiveTraffic { since: now, latest: now, spent: Ledger::new(window) };
-            self.live.get_or_insert_with(new).latest = now;
             return true;
         }
+        self.forget_old_lessons(id, now);
         let mut lessons = self.account(id).lessons.into_iter().enumerate();
         lessons.all(|(which, lesson)| {
             lesson.is_none_or(|l| l.allows(spent[which], reserved[which], window, now))
         }) && self.spares_reserve(id, &standing, now)
     }
 
+    /// Work that is held just under a level never tests it, so a lesson must not last.
+    fn forget_old_lessons(&mut self, id: IdentityId, now: Instant) {
+        let is_old = |at: Instant, window| at + LESSON_WINDOWS * window <= now;
+        let window = self.window;
+        for which in [REQUESTS, SECONDS] {
+            self.account(id).lessons[which].take_if(|lesson| is_old(lesson.at, window));
+            if self.lowered[which].take_if(|at| is_old(*at, window)).is_some() {
+                self.proven[which] = self.proven[which].max(DOCUMENTED[which]);
+            }
+        }
+    }
+
     fn spares_reserve(&mut self, id: IdentityId, standing: &Standing, now: Instant) -> bool {
         let Some(live) = &mut self.live else { return true };
         // Live traffic may all land on the identities that are not exploring.
-        let keepers = self.accounts.iter().count().saturating_sub(1).max(1) as f64;
+        let in_use = |(_, account): &(_, &Account)| {
+            account.last_open.is_some_and(|at| now < at + self.window)
+        };
+        let keepers = self.accounts.iter().filter(in_use).count().saturating_sub(1).max(1) as f64;
         let seen_for = (now - live.since).div_duration_f64(self.window).clamp(0.1, 1.0);
         let demand = live.spent.total(now).map(|spent| 1.5 * spent / seen_for / keepers);
         let leaves_reserve = |which: usize, budget: f64| {
@@ -119,7 +143,7 @@ impl BudgetGate {
         let account = self.account(id);
         let keeps = [REQUESTS, SECONDS].iter().all(|&which| {
             let assumed = if caps[which].is_finite() { caps[which] } else { proven[which] };
-            let own = account.lessons[which].filter(|lesson| now < lesson.at + 3 * window);
+            let own = account.lessons[which];
             leaves_reserve(which, own.map_or(assumed, |lesson| lesson.level.min(assumed)))
         });
         let is_warned = account.next_trickle(window).is_some_and(|at| now < at);
@@ -131,7 +155,7 @@ impl BudgetGate {
         let is_taken =
             self.explorer.is_some_and(|(other, asked)| other != id && now < asked + 2 * window);
         let is_serving =
-            |account: &Account| account.last_answer.is_some_and(|at| now < at + window);
+            |account: &Account| account.last_open.is_some_and(|at| now < at + window / 30);
         let may = !is_taken
             && self.accounts.iter().any(|(other, account)| other != id && is_serving(account));
         if may {
@@ -162,6 +186,8 @@ impl Gate for BudgetGate {
         priority: Priority,
         cx: &mut Cx,
     ) -> Result<(), Closed> {
+        self.account(identity.id).last_open =
+            identity.pause_end().is_none_or(|end| end <= cx.now).then_some(cx.now);
         if self.admits(identity.id, priority, cx.now) {
             return Ok(());
         }
@@ -216,7 +242,7 @@ impl Gate for BudgetGate {
             Some(Verdict::Answered) => {
                 let proven = self.proven;
                 let account = self.account(id);
-                account.answered(spent, identity.signals, now);
+                account.answered(spent, identity.signals);
                 if spent.iter().zip(proven).any(|(&spent, proven)| spent > proven) {
                     // The server checks on arrival, so only what was spent by then is proven.
                     let later = sum(
@@ -232,12 +258,12 @@ impl Gate for BudgetGate {
                     ThrottleKind::Requests => REQUESTS,
                     ThrottleKind::ExecutionTime => SECONDS,
                     ThrottleKind::Operation => return,
-                    _ => return self.account(id).last_answer = None,
+                    _ => return self.account(id).last_open = None,
                 };
                 if let Some(level) =
                     self.account(id).refused(which, spent[which], attempt.admitted, now)
                 {
-                    self.proven[which] = level;
+                    (self.proven[which], self.lowered[which]) = (level, Some(now));
                 }
             }
             _ => {}

@@ -8,6 +8,7 @@
 //! **Learning.** Neither the charge nor the number of web servers is known, so by default an
 //! identity runs freely until it is refused. What it had spent then is its budget. Near that
 //! level it narrows to one call at a time, and past it widens again for as long as it is answered.
+//! A lesson is forgotten after three windows.
 //!
 //! **The interactive reserve.** A pause stops live traffic too, so the reserve cannot wait for the
 //! first refusal. For one window after any [`Interactive`](crate::Priority::Interactive) request,

@@ -176,3 +176,51 @@ async fn headers_that_look_rested_grant_nothing_and_end_no_pause() {
     let seconds: Vec<_> = rig.calls().iter().map(|call| call.arrived.as_secs()).collect();
     assert_eq!(seconds, [0, 0, 0, 0, 100, 300]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_live_request_that_finds_the_budget_spent_gets_a_reserve_in_the_next_window() {
+    let rig = Rig::new(&["a"]);
+    let client = budgeted(&rig, 8, Budget::learned().requests(100));
+    let _import = spawn_all(&client, 1000, import);
+    pass(100.0).await;
+    assert_not_sent(client.send(live()).await, ErrorKind::Busy);
+    pass(250.0).await;
+    assert_eq!(status(&client, live()).await, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_usable_identity_does_not_explore() {
+    for leave in [Pool::remove, |pool: &Pool, name: &str| pool.report_throttled(name, secs(900))] {
+        let rig = importing(Profile::harsh(), &["a", "b"], 1.0);
+        let client = budgeted(&rig, 16, Budget::learned());
+        stay_live(&client, 10).await;
+        leave(&rig.pool, "b").unwrap();
+        let _import = spawn_all(&client, 3000, import);
+        stay_live(&client, 400).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_low_lesson_is_forgotten_even_where_nothing_can_disprove_it() {
+    let rig = importing(Profile::sandbox(), &["a"], 0.0);
+    let client = budgeted(&rig, 8, Budget::learned());
+    let _import = spawn_all(&client, 5000, import);
+    stay_live(&client, 20).await;
+    rig.emulator.inject(Fault::throttle(Limit::ExecutionTime, 1));
+    stay_live(&client, 1000).await;
+    let before = rig.emulator.rows("accounts").len();
+    stay_live(&client, 600).await;
+    assert!(rig.emulator.rows("accounts").len() - before > 600);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_window_longer_than_the_wait_limit_still_only_delays() {
+    let rig = Rig::new(&["a"]);
+    assert_all_succeed(spawn_all(
+        &budgeted(&rig, 8, Budget::learned().requests(3).window(secs(3000))),
+        7,
+        read,
+    ))
+    .await;
+    assert!(rig.calls()[6].arrived > secs(6000));
+}

@@ -47,3 +47,16 @@ async fn fairness_keys_take_turns_within_a_class() {
 async fn a_throttled_request_keeps_its_place() {
     assert_eq!(served(of_class("123"), &[Fault::throttle(Limit::Requests, 1)]).await, "1123");
 }
+
+#[tokio::test(start_paused = true)]
+async fn cancelled_requests_cost_their_key_no_turns() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.stack(1);
+    let of = |key: &'static str| move || tagged(key).with(FairnessKey::new(key));
+    let _busy = spawn_all(&client, 500, of("x"));
+    let cancelled = spawn_all(&client, 400, of("y"));
+    pass(0.2).await;
+    cancelled.iter().for_each(|call| call.abort());
+    pass(0.2).await;
+    assert!(receipt(&client.send(of("y")()).await.unwrap()).waited() < secs(1));
+}

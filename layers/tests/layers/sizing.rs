@@ -103,14 +103,7 @@ async fn costlier_calls_and_jitter_are_not_taken_for_congestion() {
 
 #[tokio::test(start_paused = true)]
 async fn live_reads_that_begin_during_an_import_do_not_queue_behind_it() {
-    let rig = backend(20, || 0);
-    rig.emulator.set_cost(|call| {
-        if call.method == "GET" {
-            Cost::LOOKUP
-        } else {
-            Cost { charged: 0.0, ..Cost::millis(2900) }
-        }
-    });
+    let rig = importing(20);
     let client = sized(&rig, Auto::new());
     let _import = spawn_all(&client, 6000, || create().with(Priority::Background));
     pass(100.0).await;
@@ -162,4 +155,72 @@ async fn a_strategy_that_panics_loses_no_slot() {
     let rig = Rig::new(&["a"]);
     assert_all_succeed(spawn_all(&sized(&rig, Broken), 3, read)).await;
     assert_eq!((rig.emulator.usage().peak_in_flight, rig.identity("a").in_flight), (1, 0));
+}
+
+/// Writes take 2.9 s, reads tagged `costly` 600 ms, and other reads 6 ms.
+fn importing(slots: usize) -> Rig {
+    let rig = backend(slots, || 0);
+    rig.emulator.set_cost(|call| {
+        let millis = match (call.method == "GET", tag(call)) {
+            (false, _) => 2900,
+            (_, "costly") => 600,
+            _ => 6,
+        };
+        Cost { charged: 0.0, ..Cost::millis(millis) }
+    });
+    rig
+}
+
+/// Keeps one caller reading, a share of the time at a higher cost.
+fn keep_reading(client: &Transport, priority: Priority, costly_share: f64) {
+    let client = client.clone();
+    tokio::spawn(async move {
+        loop {
+            let mut request = who_am_i().with(priority);
+            let tag = if fastrand::f64() < costly_share { "costly" } else { "" };
+            request.headers_mut().insert("x-tag", tag.parse().unwrap());
+            status(&client, request).await;
+            pass(0.1).await;
+        }
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_of_other_costs_beside_an_import_are_not_taken_for_a_queue() {
+    use Priority::{Interactive, Normal};
+    for (priority, callers, costly_share) in
+        [(Interactive, 1, 0.02), (Interactive, 1, 0.15), (Interactive, 1, 1.0), (Normal, 10, 0.0)]
+    {
+        let rig = importing(1000);
+        let client = sized(&rig, Auto::new());
+        (0..callers).for_each(|_| keep_reading(&client, priority, costly_share));
+        let _import = spawn_all(&client, 8000, || create().with(Priority::Background));
+        pass(120.0).await;
+        let load = mean_in_flight(&rig, 120).await;
+        assert!(load > 45.0, "{priority:?}, {costly_share}: {load}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn auto_takes_over_from_a_limit_that_was_too_high() {
+    let rig = importing(20);
+    let limit = rig.limit(30);
+    let client = rig.stack_with(balancer(), &limit);
+    let _import = spawn_all(&client, 5000, || create().with(Priority::Background));
+    keep_reading(&client, Priority::Interactive, 0.0);
+    pass(30.0).await;
+    limit.resize(Auto::new());
+    pass(60.0).await;
+    assert!((12.0..20.0).contains(&mean_in_flight(&rig, 60).await));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_concurrency_refusal_at_a_low_load_is_put_down_to_another_client() {
+    let rig = backend(1000, || 1000);
+    let client = sized(&rig, Auto::new());
+    rig.emulator.inject(Fault::throttle(Limit::Concurrency, 5));
+    status(&client, read()).await;
+    pass(10.0).await;
+    assert_all_succeed(spawn_all(&client, 1000, read)).await;
+    assert_eq!(rig.users[0].usage().peak_in_flight, 32);
 }

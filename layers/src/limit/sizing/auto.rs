@@ -1,12 +1,12 @@
-use super::{Aimd, Bounded, DOCUMENTED_LIMIT, Gradient, Load, Sample, Sizing, live::LiveGuard};
+use super::{Aimd, DOCUMENTED_LIMIT, Gradient, Load, Sample, Sizing, live::LiveGuard};
 use crate::Priority;
 
 /// The lowest concurrency limit reported. The pause for passing one lasts minutes.
 const LOWEST_SEEN: usize = 40;
 const SAFE_LIMIT: usize = 32;
 
-/// A refusal below this comes from another client that uses the same identity.
-const LEAST_LIMIT: usize = 4;
+/// A refusal at this load comes from another client that uses the same identity.
+const LEAST_LIMIT: usize = 8;
 
 /// Finds what the server can use, and keeps interactive requests out of its queue.
 ///
@@ -18,17 +18,25 @@ const LEAST_LIMIT: usize = 4;
 ///   load at which their latency rises.
 #[derive(Clone, Debug)]
 pub struct Auto {
-    refusals: Bounded<Aimd>,
+    refusals: Aimd,
     gradient: Gradient,
     guard: Option<LiveGuard>,
     others_in_flight: usize,
+    /// Earlier attempts were admitted by the strategy that this one replaced.
+    first_attempt: u64,
 }
 
 impl Auto {
     /// The strategy. It has no settings.
     pub fn new() -> Self {
-        let refusals = Aimd::new(DOCUMENTED_LIMIT).bounded(LEAST_LIMIT, DOCUMENTED_LIMIT);
-        Self { refusals, gradient: Gradient::new(), guard: None, others_in_flight: 0 }
+        let refusals = Aimd::new(DOCUMENTED_LIMIT);
+        Self {
+            refusals,
+            gradient: Gradient::new(),
+            guard: None,
+            others_in_flight: 0,
+            first_attempt: u64::MAX,
+        }
     }
 
     fn by_hint(&self, load: &Load) -> usize {
@@ -61,20 +69,32 @@ impl Sizing for Auto {
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
+        self.first_attempt = self.first_attempt.min(attempt);
         if load.priority != Priority::Interactive {
             self.others_in_flight += 1;
             return self.gradient.sent(load, attempt);
         }
         self.guard.take_if(|guard| !guard.is_on(load.now));
-        let new = || LiveGuard::new(self.gradient.served(), load.now);
+        let new = || {
+            let mut guard = LiveGuard::new(self.gradient.served(), load.now);
+            if self.gradient.has_met_knee() {
+                guard.cut(self.gradient.served(), load.now);
+            }
+            guard
+        };
         self.guard.get_or_insert_with(new).live_sent(load.now);
     }
 
     fn ended(&mut self, load: &Load, sample: &Sample) {
-        self.refusals.ended(load, sample);
+        if sample.in_flight_when_sent > LEAST_LIMIT {
+            self.refusals.ended(load, sample);
+        }
+        if sample.attempt < self.first_attempt {
+            return;
+        }
         let is_live = load.priority == Priority::Interactive;
         if !is_live {
-            self.others_in_flight = self.others_in_flight.saturating_sub(1);
+            self.others_in_flight -= 1;
             self.gradient.ended(load, sample);
         }
         let knee = self.gradient.found_knee.take();

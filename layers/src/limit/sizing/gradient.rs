@@ -103,6 +103,10 @@ impl Gradient {
         self.served.max(FIRST_TOTAL.0 as f64).min(self.total / SURPLUS)
     }
 
+    pub(super) fn has_met_knee(&self) -> bool {
+        !matches!(self.phase, Phase::Starting { .. })
+    }
+
     fn start(&mut self, load: &Load) {
         if let Phase::Starting { .. } = self.phase {
             let by_hint = 2 * load.hint.unwrap_or(0).min(DOCUMENTED_LIMIT);
@@ -131,7 +135,7 @@ impl Gradient {
     }
 
     fn adjust(&mut self, now: Measure, at: Instant) {
-        let base = *self.base.get_or_insert(Base(now));
+        let base = *self.base.insert(self.base.map_or(Base(now), |base| base.allowing_for(now)));
         let ratio = now.latency / base.latency();
         if !self.from_idle {
             self.served = now.in_flight / ratio.max(1.0);
@@ -233,7 +237,11 @@ impl Gradient {
 
     fn begin_round(&mut self, spread: f64) {
         // Precision matters once the total has settled; until then, speed does.
-        let share = if let Phase::Steady = self.phase { 1.0 } else { 0.4 };
+        let share = match self.phase {
+            Phase::Steady => 1.0,
+            Phase::Testing { before } if self.total > 0.75 * before.in_flight => 1.0,
+            _ => 0.4,
+        };
         let size = (spread / WANTED_ERROR).powi(2).max(self.total * share) as usize;
         (self.round, self.from_idle) = (Round::new(size.clamp(ROUND.0, ROUND.1), false), false);
     }

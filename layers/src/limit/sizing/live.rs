@@ -7,14 +7,15 @@ use tokio::time::Instant;
 /// How long after an interactive call more of them are expected.
 const MEMORY: Duration = Duration::from_secs(60);
 
-/// How long the room stays as it is after a cut.
+/// How long the room stays as it is after a cut. It doubles, up to eight times this, each time
+/// that growing again leads straight to another.
 const HOLD: Duration = Duration::from_secs(120);
 
 /// The share of the knee that other work is left with.
 const MARGIN: f64 = 0.8;
 
 /// A delay that no person notices, in seconds.
-const SLACK: f64 = 0.05;
+const SLACK: f64 = 0.04;
 
 #[derive(Clone, Debug)]
 pub(super) struct LiveGuard {
@@ -22,15 +23,23 @@ pub(super) struct LiveGuard {
     room: f64,
     last_live: Instant,
     last_cut: Option<Instant>,
-    /// Smoothed latencies in seconds: of interactive calls, their deviation, and of the others.
-    usual: Option<(f64, f64)>,
+    hold: Duration,
+    usual: Option<Usual>,
+    /// The smoothed latency of other calls, in seconds.
     others: Option<f64>,
 }
 
 impl LiveGuard {
     /// `served` is the load that the backend has been seen to take, which may be its knee.
     pub(super) fn new(served: f64, now: Instant) -> Self {
-        Self { room: served * MARGIN, last_live: now, last_cut: None, usual: None, others: None }
+        Self {
+            room: served * MARGIN,
+            last_live: now,
+            last_cut: None,
+            hold: HOLD,
+            usual: None,
+            others: None,
+        }
     }
 
     pub(super) fn is_on(&self, now: Instant) -> bool {
@@ -47,28 +56,23 @@ impl LiveGuard {
 
     pub(super) fn live_ended(&mut self, load: &Load, sample: &Sample) {
         let Some(latency) = sample.answered_in() else { return };
-        let (mean, deviation) = *self.usual.get_or_insert((latency, 0.0));
-        let delay = latency - mean;
-        // It falls fast, since the first calls may have met a queue.
-        let mean = mean + delay / if delay < 0.0 { 2.0 } else { 32.0 };
-        self.usual = Some((mean, deviation + (delay.max(0.0) - deviation) / 32.0));
-
-        // Interactive calls differ in cost, so only one that is unusual for them counts.
+        let delay = self.usual.get_or_insert_with(|| Usual::new(latency)).delay_in(latency);
         let is_news = self.last_cut.is_none_or(|cut| sample.sent > cut);
-        if let Some(others) = self.others.filter(|_| is_news && delay > SLACK + 4.0 * deviation) {
-            let serving = (1.0 - delay / others).max(0.5);
-            self.cut((load.total_in_flight as f64).min(self.room) * serving, load.now);
+        let is_crowded = load.total_in_flight as f64 >= 0.9 * self.room;
+        if let Some((delay, others)) = delay.zip(self.others).filter(|_| is_news && is_crowded) {
+            self.cut(self.room * (1.0 - delay / others).max(0.7), load.now);
         }
     }
 
     pub(super) fn other_ended(&mut self, load: &Load, sample: &Sample) {
         let Some(latency) = sample.answered_in() else { return };
         self.others = Some(self.others.map_or(latency, |mean| mean + (latency - mean) / 8.0));
-        if load.total_in_flight >= self.room() {
+        let is_smooth = self.usual.as_ref().is_some_and(|usual| usual.chance == 1.0);
+        if is_smooth && load.total_in_flight >= self.room() {
             // Over one round trip, a half at first; one call after the knee has been met.
             self.room += match self.last_cut {
                 None => 0.5,
-                Some(cut) if load.now < cut + HOLD => 0.0,
+                Some(cut) if load.now < cut + self.hold => 0.0,
                 Some(_) => 1.0 / self.room,
             };
         }
@@ -76,6 +80,46 @@ impl LiveGuard {
 
     pub(super) fn cut(&mut self, knee: f64, now: Instant) {
         self.room = self.room.min(knee * MARGIN).max(1.0);
+        self.hold = match self.last_cut.map(|cut| now - cut) {
+            Some(gap) if gap < self.hold => self.hold,
+            Some(gap) if gap < self.hold + HOLD => (self.hold * 2).min(HOLD * 8),
+            _ => HOLD,
+        };
         self.last_cut = Some(now);
+    }
+}
+
+/// What interactive calls usually take. It adapts slowly, or a queue that builds up bit by bit
+/// would pass for usual.
+#[derive(Clone, Debug)]
+struct Usual {
+    /// The latency of the quick ones, in seconds.
+    quick: f64,
+    /// The share that are slower than that, and how many calls it rests on.
+    slow_share: f64,
+    weight: f64,
+    /// The chance that this share explains the current run of slow calls.
+    chance: f64,
+}
+
+impl Usual {
+    const MOST_WEIGHT: f64 = 512.0;
+
+    fn new(latency: f64) -> Self {
+        Self { quick: latency, slow_share: 0.01, weight: 20.0, chance: 1.0 }
+    }
+
+    /// The time that a call spent queueing, if it did. Some calls are just costly, but a queue
+    /// delays them all, so it takes a run of slow ones that chance cannot explain.
+    fn delay_in(&mut self, latency: f64) -> Option<f64> {
+        let delay = latency - self.quick;
+        let is_slow = delay > SLACK.max(self.quick / 2.0);
+        self.chance = if is_slow { self.chance * self.slow_share } else { 1.0 };
+        self.weight = (self.weight + 1.0).min(Self::MOST_WEIGHT);
+        self.slow_share += (f64::from(is_slow) - self.slow_share) / self.weight;
+        self.slow_share = self.slow_share.max(0.002);
+        // It falls fast, since the first calls may have met a queue.
+        self.quick += delay / if delay < 0.0 { 4.0 } else { Self::MOST_WEIGHT };
+        (self.chance < 2e-4).then_some(delay)
     }
 }

@@ -16,6 +16,7 @@ pub(super) struct Round {
     answers: f64,
     latency_sum: f64,
     latency_squares: f64,
+    fastest: f64,
 }
 
 /// The means of one round.
@@ -26,6 +27,7 @@ pub(super) struct Measure {
     /// The standard deviation of one latency, as a share of the mean.
     pub(super) spread: f64,
     pub(super) answers: f64,
+    pub(super) fastest: f64,
 }
 
 impl Measure {
@@ -48,6 +50,7 @@ impl Round {
             answers: 0.0,
             latency_sum: 0.0,
             latency_squares: 0.0,
+            fastest: f64::INFINITY,
         }
     }
 
@@ -73,6 +76,7 @@ impl Round {
         self.ended += 1;
         if let Some(latency) = latency {
             self.answers += 1.0;
+            self.fastest = self.fastest.min(latency);
             self.latency_sum += latency;
             self.latency_squares += latency * latency;
         }
@@ -95,6 +99,7 @@ impl Round {
             latency: latency.max(1e-6),
             spread,
             answers: self.answers,
+            fastest: self.fastest,
         })
     }
 }
@@ -133,6 +138,15 @@ impl Base {
         match now.in_flight <= self.0.in_flight * 1.05 {
             true => Self(Measure { in_flight: self.0.in_flight, ..self.with(now).0 }),
             false => self.lowered_by(now),
+        }
+    }
+
+    /// A queue delays every call. If some were faster than the supposed delay, the calls have
+    /// become costlier on average, as when added slots all go to the costly kind.
+    pub(super) fn allowing_for(self, now: Measure) -> Self {
+        match now.latency - self.latency() > 2.0 * now.fastest {
+            true => Self(Measure { latency: now.latency - now.fastest / 2.0, ..now }),
+            false => self,
         }
     }
 
