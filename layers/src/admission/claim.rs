@@ -7,15 +7,12 @@ use super::{
     gate::GateSet,
     state::{Account, Ending, Pass, SENT_TWICE, Standing},
 };
-use crate::{Error, Pool, classify::Verdict, handle::Handle};
+use crate::{Error, Pool, classify::Verdict, handle::Handle, pool::IdentityId};
 use http::{HeaderMap, HeaderValue, Request, header};
 use std::{
     fmt,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, OnceLock},
     task::{Context, Poll, Waker, ready},
 };
 use tokio::time::{Instant, Sleep};
@@ -48,7 +45,10 @@ impl Claim {
             let enter = || state.enter(queue.key, terms.take().unwrap_or_default());
             Some(entry.get_or_insert_with(enter).0)
         }))?;
-        let span = tracing::debug_span!("dataverse.attempt", identity = &*pass.identity);
+        let span = tracing::debug_span!(
+            "dataverse.attempt",
+            identity = &*name_of(&queue.pool, pass.identity)
+        );
         request.extensions_mut().insert(Ticket {
             queue: queue.clone(),
             entry: entry.unwrap_or_default(),
@@ -56,7 +56,7 @@ impl Claim {
             gates: pass.gates,
             token: pass.token,
             authorized: false,
-            identity_read: AtomicBool::new(false),
+            name: OnceLock::new(),
         });
         Poll::Ready(Ok((span, Watch { not_before: pass.timeout, waker: None })))
     }
@@ -133,20 +133,19 @@ impl Drop for Claim {
 pub struct Ticket {
     queue: Handle<QueueHandle>,
     entry: (CallKey, CallId),
-    identity: Arc<str>,
+    identity: IdentityId,
     gates: GateSet,
     token: Option<HeaderValue>,
     /// The token is in the request's headers, and must be replaced if the identity changes.
     authorized: bool,
-    /// Some layer has acted on the identity, so it can no longer change.
-    identity_read: AtomicBool,
+    /// Looked up on demand. Some layer then acts on the identity, so it can no longer change.
+    name: OnceLock<Arc<str>>,
 }
 
 impl Ticket {
     /// The name of the identity that the request must be sent as.
     pub fn identity(&self) -> &str {
-        self.identity_read.store(true, Ordering::Relaxed);
-        &self.identity
+        self.name.get_or_init(|| name_of(self.pool(), self.identity))
     }
 
     pub(crate) fn pool(&self) -> &Pool {
@@ -182,7 +181,7 @@ impl Ticket {
             ));
         }
         let (key, id) = self.entry;
-        let mut keep_identity = Some(*self.identity_read.get_mut());
+        let mut keep_identity = Some(self.name.get().is_some());
         let mut alarm = Alarm::default();
         let pass = std::future::poll_fn(|cx| {
             poll_pass(&gate.pool, &mut alarm, cx, |state| {
@@ -203,23 +202,29 @@ impl Ticket {
 impl Clone for Ticket {
     fn clone(&self) -> Self {
         // Whoever has the copy may read the identity there.
-        self.identity_read.store(true, Ordering::Relaxed);
+        self.identity();
         Self {
             queue: self.queue.clone(),
             entry: self.entry,
-            identity: self.identity.clone(),
+            identity: self.identity,
             gates: self.gates.clone(),
             token: self.token.clone(),
             authorized: self.authorized,
-            identity_read: AtomicBool::new(true),
+            name: self.name.clone(),
         }
     }
 }
 
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ticket").field("identity", &self.identity).finish_non_exhaustive()
+        f.debug_struct("Ticket")
+            .field("identity", &name_of(self.pool(), self.identity))
+            .finish_non_exhaustive()
     }
+}
+
+fn name_of(pool: &Pool, identity: IdentityId) -> Arc<str> {
+    pool.0.with(|state| state.identities[identity].name.clone())
 }
 
 fn poll_pass(

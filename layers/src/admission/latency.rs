@@ -1,6 +1,8 @@
 use std::time::Duration;
+use tokio::time::Instant;
 
 const SAMPLES: usize = 256;
+const SPACING: Duration = Duration::from_micros(100);
 const SHORTEST_HOLD: Duration = Duration::from_secs(1);
 const LONGEST_HOLD: Duration = Duration::from_secs(10 * 60);
 
@@ -12,10 +14,16 @@ const UNINFORMED_HOLD: Duration = Duration::from_secs(60);
 pub(super) struct Latencies {
     recent: Vec<Duration>,
     next: usize,
+    last_sample: Option<Instant>,
 }
 
 impl Latencies {
-    pub(super) fn record(&mut self, latency: Duration) {
+    pub(super) fn record(&mut self, latency: Duration, now: Instant) {
+        // Under heavy traffic a sample of the answers says as much, and costs less.
+        if self.last_sample.is_some_and(|at| now < at + SPACING) {
+            return;
+        }
+        self.last_sample = Some(now);
         match self.recent.get_mut(self.next) {
             Some(oldest) => *oldest = latency,
             None => self.recent.push(latency),

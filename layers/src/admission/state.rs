@@ -31,10 +31,10 @@ use tokio::time::Instant;
 pub(crate) struct State {
     pub(super) calls: Slab<Call>,
     last_entry: CallId,
+    pub(crate) cx: Cx,
     /// Some identity has had an answer, so the settings are right.
     pub(super) has_worked: bool,
     latencies: Latencies,
-    pub(crate) cx: Cx,
     /// The queues that have requests waiting, next to be served first.
     pub(super) turns: VecDeque<QueueKey>,
     pub(crate) name: Arc<str>,
@@ -59,7 +59,7 @@ pub(super) enum Standing {
 }
 
 pub(super) struct Pass {
-    pub(super) identity: Arc<str>,
+    pub(super) identity: IdentityId,
     pub(super) gates: GateSet,
     pub(super) token: Option<HeaderValue>,
     pub(super) timeout: Instant,
@@ -315,7 +315,7 @@ impl State {
                         self.cx.wake_at(timeout);
                     }
                     return Standing::Admitted(Pass {
-                        identity: identity.name.clone(),
+                        identity: identity.id,
                         gates: GateSet::from_slice(gates),
                         token: attempt.token.take(),
                         timeout,
@@ -405,8 +405,10 @@ impl State {
         self.dispatch();
         match ending.verdict {
             Some(Verdict::Answered) => {
-                self.has_worked = true;
-                self.latencies.record(latency);
+                if !self.has_worked {
+                    self.has_worked = true;
+                }
+                self.latencies.record(latency, now);
             }
             Some(_) => {
                 self.review();

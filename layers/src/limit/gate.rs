@@ -2,23 +2,26 @@ use super::{Load, Sample, Sizing};
 use crate::{
     Priority,
     admission::{Attempt, Closed, Cx, Fate, Gate, Reason, Report},
-    pool::{Identity, IdentityId, PerIdentity},
+    pool::{Identity, IdentityId},
 };
+use smallvec::SmallVec;
 use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
 };
 use tokio::time::Instant;
 
+/// The counts of a small pool share one cache line, since every request writes them.
+#[repr(C, align(64))]
 pub(super) struct LimitGate {
-    sizing: Box<dyn Sizing>,
-    in_flight: PerIdentity<usize>,
     total_in_flight: usize,
+    in_flight: SmallVec<[u32; 8]>,
+    sizing: Box<dyn Sizing>,
 }
 
 impl LimitGate {
     pub(super) fn new(sizing: Box<dyn Sizing>) -> Self {
-        Self { sizing, in_flight: PerIdentity::new(), total_in_flight: 0 }
+        Self { sizing, in_flight: SmallVec::new(), total_in_flight: 0 }
     }
 
     pub(super) fn replace(&mut self, sizing: Box<dyn Sizing>) -> Box<dyn Sizing> {
@@ -29,9 +32,9 @@ impl LimitGate {
     fn load(&self, identity: &Identity, priority: Priority, now: Instant) -> Load {
         Load {
             identity: identity.id.0,
-            in_flight: self.in_flight.get(identity.id).copied().unwrap_or(0),
+            in_flight: self.in_flight.get(identity.id.0).map_or(0, |&calls| calls as usize),
             total_in_flight: self.total_in_flight,
-            identities: self.in_flight.span().max(identity.id.0 + 1),
+            identities: self.in_flight.len().max(identity.id.0 + 1),
             hint: identity.signals.hint,
             priority,
             now,
@@ -66,7 +69,10 @@ impl Gate for LimitGate {
     }
 
     fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
-        *self.in_flight.get_or_insert_with(identity.id, || 0) += 1;
+        if self.in_flight.len() <= identity.id.0 {
+            self.in_flight.resize(identity.id.0 + 1, 0);
+        }
+        self.in_flight[identity.id.0] += 1;
         self.total_in_flight += 1;
         let load = self.load(identity, attempt.priority, attempt.admitted);
         contain(|| self.sizing.sent(&load, attempt.serial.0));
@@ -85,7 +91,7 @@ impl Gate for LimitGate {
     }
 
     fn release(&mut self, attempt: &Attempt) {
-        *self.in_flight.get_or_insert_with(attempt.identity, || 1) -= 1;
+        self.in_flight[attempt.identity.0] -= 1;
         self.total_in_flight -= 1;
     }
 

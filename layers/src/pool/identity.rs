@@ -345,11 +345,6 @@ impl<T> PerIdentity<T> {
             .filter_map(|(index, value)| Some((IdentityId(index), value.as_ref()?)))
     }
 
-    /// One more than the highest id seen.
-    pub(crate) fn span(&self) -> usize {
-        self.0.len()
-    }
-
     pub(crate) fn forget(&mut self, id: IdentityId) {
         self.0.get_mut(id.0).map(Option::take);
     }

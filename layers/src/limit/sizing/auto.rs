@@ -11,6 +11,7 @@ const LEAST_LIMIT: usize = 8;
 /// Finds what the server can use, and keeps interactive requests out of its queue.
 ///
 /// - An identity gets at most 32 calls in flight, or the server's hint up to 52 if that is higher.
+///   Past 40, the lowest limit reported, only once the backend has shown a use for that load.
 ///   A concurrency refusal lowers that, as in [`Aimd`].
 /// - Within that, the total follows [`Gradient`].
 /// - [`Interactive`](Priority::Interactive) requests are not held to the total. For a minute after
