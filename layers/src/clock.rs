@@ -1,4 +1,4 @@
-//! Arithmetic on time that cannot overflow.
+//! Arithmetic on time.
 
 use std::time::Duration;
 use tokio::time::Instant;
@@ -8,6 +8,21 @@ const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
 
 pub(crate) fn after(start: Instant, delay: Duration) -> Instant {
     start + delay.min(FOREVER)
+}
+
+/// Sets `deadline` to `at` unless it is as early already. Returns whether it moved.
+#[inline]
+pub(crate) fn bring_forward(deadline: &mut Option<Instant>, at: Instant) -> bool {
+    let is_sooner = deadline.is_none_or(|deadline| at < deadline);
+    if is_sooner {
+        *deadline = Some(at);
+    }
+    is_sooner
+}
+
+/// Takes a latency, in seconds, into a moving average over about the last eight.
+pub(crate) fn smooth(average: &mut Option<f64>, latency: f64) {
+    *average = Some(average.map_or(latency, |mean| mean + (latency - mean) / 8.0));
 }
 
 /// A delay that doubles with each repeat, with jitter that never takes it below `first`.

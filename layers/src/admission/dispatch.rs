@@ -47,7 +47,8 @@ impl State {
             queue.stall_logged = false;
         }
         let lane = LaneKey { priority, route };
-        // Whatever stops the rest of a lane stops a new request too; one that is back has freed a slot.
+        // Whatever stops the rest of a lane stops a new request too. One that is back may have
+        // freed a slot.
         let is_stuck = nobody_ahead || (is_new && queue.line.has(lane));
         self.join_line(key, lane, place, None);
         if !is_stuck {
@@ -131,8 +132,8 @@ impl State {
         }
     }
 
-    /// Also sets the alarm for the identities that time will open. One that is
-    /// not `wanted` is not polled, since that would sign it in.
+    /// The identities that can take a request now. Sets the alarm for those that time will open.
+    /// One that is not `wanted` is not polled, since that would sign it in.
     fn find_open(
         &mut self,
         queue: QueueKey,

@@ -2,6 +2,7 @@ use super::{CallId, State};
 use crate::{
     Pool, Priority,
     classify::Verdict,
+    clock::bring_forward,
     pool::{Effects, Identity, IdentityId, IdentitySnapshot},
 };
 use http::HeaderValue;
@@ -165,8 +166,7 @@ impl Cx {
     }
 
     pub(crate) fn wake_at(&mut self, at: Instant) {
-        if self.alarm.is_none_or(|alarm| at < alarm) {
-            self.alarm = Some(at);
+        if bring_forward(&mut self.alarm, at) {
             self.effects.alarm_moved = true;
         }
     }

@@ -7,7 +7,9 @@ use super::{
     queue::{QueueKey, Settings},
 };
 use crate::{
-    Error, ErrorKind, Priority, WaitLimit, balance::WhenUnavailable, clock::after,
+    Error, ErrorKind, Priority, WaitLimit,
+    balance::WhenUnavailable,
+    clock::{after, bring_forward},
     pool::PoolSnapshot,
 };
 use std::{sync::Arc, time::Duration};
@@ -132,8 +134,7 @@ impl State {
     }
 
     fn review_at(&mut self, at: Instant) {
-        if self.next_review.is_none_or(|next| at < next) {
-            self.next_review = Some(at);
+        if bring_forward(&mut self.next_review, at) {
             self.cx.wake_at(at);
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     ConfigError, Error, WaitLimit,
     auth::Tokens,
     classify::{Signals, Verdict},
-    clock::after,
+    clock::{after, bring_forward},
     pool::{Identities, Identity, IdentityId, IdentitySnapshot, PoolSnapshot},
 };
 use http::HeaderValue;
@@ -81,7 +81,6 @@ pub(super) struct Account {
     pub(super) waited: Duration,
     /// The identity and the time it took, if the call held a slot.
     pub(super) attempt: Option<(Arc<str>, Duration)>,
-
     pub(super) unproven: bool,
 }
 
@@ -95,7 +94,6 @@ impl State {
             queues: Slab::new(),
             calls: Slab::new(),
             turns: VecDeque::new(),
-
             next_review: None,
             recent_snapshot: None,
             shut_down: false,
@@ -150,9 +148,7 @@ impl State {
         for (key, call) in &self.calls {
             match self.timeout_of(key) {
                 Some(at) if at <= self.cx.now => self.cx.effects.wakers.extend(call.owner.clone()),
-                Some(at) => {
-                    self.next_timeout = Some(self.next_timeout.map_or(at, |next| next.min(at)))
-                }
+                Some(at) => _ = bring_forward(&mut self.next_timeout, at),
                 None => {}
             }
         }
@@ -254,11 +250,13 @@ impl State {
 
     #[cold]
     fn drop_unused_orphans(&mut self) {
-        let holds = |call: &Call, gate| matches!(&call.stage, Stage::Admitted(slot, _) if slot.gates.contains(&gate));
-        for gate in self
-            .orphans
-            .extract_if(.., |gate| !self.calls.iter().any(|(_, call)| holds(call, *gate)))
-        {
+        let is_held = |gate: &GateKey| {
+            self.calls.iter().any(|(_, call)| match &call.stage {
+                Stage::Admitted(slot, _) => slot.gates.contains(gate),
+                _ => false,
+            })
+        };
+        for gate in self.orphans.extract_if(.., |gate| !is_held(gate)) {
             self.cx.effects.discard(self.gates.remove(gate));
         }
     }
@@ -310,8 +308,7 @@ impl State {
                     call.owner.get_or_insert_with(|| waker.clone());
                     let timeout =
                         after(self.cx.now, self.queues[call.queue].settings.attempt_timeout);
-                    if self.next_timeout.is_none_or(|next| timeout < next) {
-                        self.next_timeout = Some(timeout);
+                    if bring_forward(&mut self.next_timeout, timeout) {
                         self.cx.wake_at(timeout);
                     }
                     return Standing::Admitted(Pass {
@@ -365,13 +362,11 @@ impl State {
     pub(super) fn finish(&mut self, key: CallKey, ending: Ending) -> Account {
         let now = self.cx.now;
         let call = &self.calls[key];
-
         let mut account = Account {
             call: call.id(),
             wait_limit: call.wait_limit,
             waited: now - call.entered,
             attempt: None,
-
             unproven: false,
         };
         let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &call.stage else {

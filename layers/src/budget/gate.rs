@@ -7,6 +7,7 @@ use crate::{
     Priority,
     admission::{Attempt, Closed, Cx, Fate, Gate, Reason, Report},
     classify::{ThrottleKind, Verdict},
+    clock::smooth,
     pool::{Identity, IdentityId, PerIdentity},
 };
 use std::time::Duration;
@@ -112,11 +113,11 @@ impl BudgetGate {
 
     /// Work that is held just under a level never tests it, so a lesson must not last.
     fn forget_old_lessons(&mut self, id: IdentityId, now: Instant) {
-        let is_old = |at: Instant, window| at + LESSON_WINDOWS * window <= now;
-        let window = self.window;
+        let memory = LESSON_WINDOWS * self.window;
+        let is_old = |at: Instant| at + memory <= now;
         for which in [REQUESTS, SECONDS] {
-            self.account(id).lessons[which].take_if(|lesson| is_old(lesson.at, window));
-            if self.lowered[which].take_if(|at| is_old(*at, window)).is_some() {
+            self.account(id).lessons[which].take_if(|lesson| is_old(lesson.at));
+            if self.lowered[which].take_if(|at| is_old(*at)).is_some() {
                 self.proven[which] = self.proven[which].max(DOCUMENTED[which]);
             }
         }
@@ -216,9 +217,7 @@ impl Gate for BudgetGate {
         let cost = if is_live { &mut self.live_cost } else { &mut self.other_cost };
         let mut seconds = fate.latency.as_secs_f64();
         match fate.verdict {
-            Some(Verdict::Answered) => {
-                *cost = Some(cost.map_or(seconds, |cost| cost + (seconds - cost) / 8.0))
-            }
+            Some(Verdict::Answered) => smooth(cost, seconds),
             // An abandoned call runs on.
             None => seconds = seconds.max(cost.unwrap_or(0.0)),
             Some(_) => {}

@@ -1,6 +1,7 @@
 //! Keeps other work short of the load at which interactive calls start to queue behind it.
 
 use super::{Load, Sample};
+use crate::clock::smooth;
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -66,7 +67,7 @@ impl LiveGuard {
 
     pub(super) fn other_ended(&mut self, load: &Load, sample: &Sample) {
         let Some(latency) = sample.answered_in() else { return };
-        self.others = Some(self.others.map_or(latency, |mean| mean + (latency - mean) / 8.0));
+        smooth(&mut self.others, latency);
         let is_smooth = self.usual.as_ref().is_some_and(|usual| usual.chance == 1.0);
         if is_smooth && load.total_in_flight >= self.room() {
             // Over one round trip, a half at first; one call after the knee has been met.
