@@ -1,8 +1,7 @@
 //! The tenant: its applications, and the tokens issued to them.
 
-use crate::{Call, Emulator, Usage, limits::Meter, wire};
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use crate::{Call, Emulator, Usage, api::Refusal, limits::Meter, wire};
+use http::StatusCode;
 use std::{collections::HashMap, fmt, time::Duration};
 use tokio::time::Instant;
 use uuid::Uuid;
@@ -44,6 +43,11 @@ impl AppUser {
     /// The `UserId` that `WhoAmI` returns.
     pub fn user_id(&self) -> String {
         self.with(|app| app.user_id.to_string())
+    }
+
+    /// The Entra object id, by which `CallerObjectId` names a user to impersonate.
+    pub fn object_id(&self) -> String {
+        self.with(|app| app.object_id().to_string())
     }
 
     /// A connection string in Microsoft's format, for the emulator at `url`.
@@ -108,8 +112,13 @@ pub(crate) struct App {
 }
 
 impl App {
+    /// Derived, so that it takes no draw from a seeded run.
+    fn object_id(&self) -> Uuid {
+        uuid::Builder::from_random_bytes((!self.user_id.as_u128()).to_le_bytes()).into_uuid()
+    }
+
     /// Dataverse's answer to a user that it does not serve.
-    pub(crate) fn rejection(&self) -> Option<Response<Bytes>> {
+    pub(crate) fn rejection(&self) -> Option<Refusal> {
         let (code, message) = match self.standing {
             Standing::NotAMember => {
                 ("0x80072560", "The user is not a member of the organization.".into())
@@ -125,8 +134,16 @@ impl App {
             }
             _ => return None,
         };
-        Some(wire::error(StatusCode::FORBIDDEN, code, &message))
+        Some(Refusal::new(StatusCode::FORBIDDEN, code, message))
     }
+}
+
+/// Who a request acts as.
+#[derive(Clone, Copy)]
+pub(crate) struct Author {
+    pub(crate) user: Uuid,
+    /// The real caller, when it impersonates `user`.
+    pub(crate) delegate: Option<Uuid>,
 }
 
 struct Grant {
@@ -184,6 +201,25 @@ impl Directory {
             Grant { app, audience, issued: now, lifetime: self.token_lifetime },
         );
         token
+    }
+
+    /// The user that `call` impersonates, or else that of `app`.
+    pub(crate) fn author(&self, app: usize, call: &Call) -> Result<Author, Refusal> {
+        let caller = self.apps[app].user_id;
+        let named = |header: &str| match call.header(header).map(Uuid::try_parse) {
+            Some(Err(_)) => Err(Refusal::invalid_argument(format_args!("{header} is not a GUID."))),
+            id => Ok(id.and_then(Result::ok).filter(|id| !id.is_nil())),
+        };
+        let (id, found) = match (named("CallerObjectId")?, named("MSCRMCallerID")?) {
+            (Some(id), _) => (id, self.apps.iter().find(|app| app.object_id() == id)),
+            (None, Some(id)) => (id, self.apps.iter().find(|app| app.user_id == id)),
+            (None, None) => return Ok(Author { user: caller, delegate: None }),
+        };
+        let found = found.ok_or_else(|| Refusal::no_id("systemuser", id))?;
+        let user = found.user_id;
+        found
+            .rejection()
+            .map_or(Ok(Author { user, delegate: (user != caller).then_some(caller) }), Err)
     }
 
     /// The app whose live token for `origin` the call carries.

@@ -1,8 +1,7 @@
 use crate::{
-    AppUser, Call, Cost, Fault, Profile, Table, Usage, api::Database, directory::Directory,
-    fault::Script, limits::Backend, record::Record,
+    AppUser, Call, Cost, Fault, Profile, Table, Usage, api::Database, backend::Backend,
+    directory::Directory, fault::Script, record::Record,
 };
-use http::Method;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 use std::{fmt, sync::Arc, time::Duration};
@@ -42,9 +41,7 @@ impl Emulator {
         let mut rng = fastrand::Rng::with_seed(seed);
         Self(Arc::new(Mutex::new(World {
             profile,
-            cost: Box::new(
-                |call| if call.method == Method::GET { Cost::LOOKUP } else { Cost::WRITE },
-            ),
+            cost: Box::new(Cost::of),
             origins: vec!["https://dataverse.test".to_owned()],
             authority: None,
             started: Instant::now(),
@@ -95,7 +92,8 @@ impl Emulator {
         self.world().database.add(table);
     }
 
-    /// Decides what each request costs from now on. `cost` must not call the emulator.
+    /// Decides what each request costs from now on; the default is [`Cost::of`]. It is asked
+    /// about each operation of a `$batch`, in place of the batch. `cost` must not call the emulator.
     pub fn set_cost(&self, cost: impl Fn(&Call) -> Cost + Send + 'static) {
         self.world().cost = Box::new(cost);
     }
@@ -110,7 +108,8 @@ impl Emulator {
         self.world().script.0.clear();
     }
 
-    /// The rows of an entity set in order of id, as a `GET` would return them.
+    /// The rows of an entity set in order of id, as a `GET` would return them. A [`Value`] holds
+    /// decimals as `f64`, so read over the wire to see all of their digits.
     pub fn rows(&self, entity_set: &str) -> Vec<Value> {
         self.world().database.rows(entity_set)
     }

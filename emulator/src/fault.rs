@@ -21,7 +21,7 @@ pub struct Fault {
     pub(crate) effect: Effect,
     pub(crate) after_commit: bool,
     pub(crate) delay: Duration,
-    at_token_endpoint: bool,
+    scope: Scope,
     conditions: Vec<Condition>,
     times: Option<usize>,
     lasting: Option<Duration>,
@@ -36,6 +36,15 @@ pub(crate) enum Effect {
     Reset,
     Refuse,
     Hang,
+    CutOff,
+}
+
+/// What a fault strikes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Scope {
+    Request,
+    TokenRequest,
+    Operation,
 }
 
 impl Fault {
@@ -68,6 +77,19 @@ impl Fault {
         Self::respond(wire::throttle(limit, retry_after_seconds, &Profile::production()))
     }
 
+    /// Answers as when SQL Server picks the request as a deadlock's victim: 500 `0x80044150`.
+    pub fn deadlock() -> Self {
+        let message = " Sql error: Generic SQL error. CRM ErrorCode: -2147204784 \
+                       Sql ErrorCode: -2146232060 Sql Number: 1205";
+        Self::error(500, "0x80044150", message)
+    }
+
+    /// Lets the request run, and delivers only the first half of the response's body, counted
+    /// after compression. The body ends early without a transport error.
+    pub fn cut_off() -> Self {
+        Self::new(Effect::CutOff).after_commit()
+    }
+
     /// Drops the connection after reading the request.
     pub fn reset() -> Self {
         Self::new(Effect::Reset)
@@ -94,7 +116,7 @@ impl Fault {
             effect,
             after_commit: false,
             delay: Duration::ZERO,
-            at_token_endpoint: false,
+            scope: Scope::Request,
             conditions: Vec::new(),
             times: Some(1),
             lasting: None,
@@ -138,7 +160,19 @@ impl Fault {
 
     /// Strikes token requests, and not Dataverse's.
     pub fn at_token_endpoint(mut self) -> Self {
-        self.at_token_endpoint = true;
+        self.scope = Scope::TokenRequest;
+        self
+    }
+
+    /// Makes a scripted response answer one operation inside a `$batch`, and no whole request.
+    ///
+    /// Conditions see the operation as a [`Call`]. It does not run, unless
+    /// [`after_commit`](Self::after_commit), and the batch goes on as after any such answer. A
+    /// [delay](Self::delayed) is ignored. A fault that has no response is left as it was.
+    pub fn in_batch(mut self) -> Self {
+        if let Effect::Respond(_) = self.effect {
+            self.scope = Scope::Operation;
+        }
         self
     }
 
@@ -185,18 +219,12 @@ pub(crate) struct Script(pub(crate) Vec<(Fault, Instant)>);
 
 impl Script {
     /// Uses up the first fault that strikes `call`.
-    pub(crate) fn strike(
-        &mut self,
-        call: &Call,
-        at_token_endpoint: bool,
-        now: Instant,
-    ) -> Option<Fault> {
+    pub(crate) fn strike(&mut self, call: &Call, scope: Scope, now: Instant) -> Option<Fault> {
         self.0.retain(|(fault, since)| {
             fault.times != Some(0) && fault.lasting.is_none_or(|lasting| now - *since < lasting)
         });
         let (fault, _) = self.0.iter_mut().find(|(fault, _)| {
-            fault.at_token_endpoint == at_token_endpoint
-                && fault.conditions.iter().all(|condition| condition(call))
+            fault.scope == scope && fault.conditions.iter().all(|condition| condition(call))
         })?;
         fault.times = fault.times.map(|times| times - 1);
         Some(fault.clone())

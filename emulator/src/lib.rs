@@ -36,7 +36,10 @@
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod api;
+mod backend;
+mod batch;
 mod directory;
 mod emulator;
 mod entra;

@@ -1,11 +1,7 @@
 //! The service protection model. It takes the time as an argument and does no I/O.
 
-use crate::{BudgetHeaders, Cost, Profile};
-use std::{
-    cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
-    time::Duration,
-};
+use crate::{BudgetHeaders, Profile};
+use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -134,40 +130,6 @@ impl Window {
         }
         Err(wait)
     }
-}
-
-/// The slots that all requests queue for, first in, first out.
-#[derive(Default)]
-pub(crate) struct Backend {
-    busy_until: BinaryHeap<Reverse<Instant>>,
-}
-
-impl Backend {
-    /// Returns when the request will be done, and what it will be charged.
-    pub(crate) fn schedule(
-        &mut self,
-        cost: Cost,
-        profile: &Profile,
-        now: Instant,
-        rng: &mut fastrand::Rng,
-    ) -> (Instant, Duration) {
-        let mut start = now;
-        while self.busy_until.len() >= profile.slots.max(1) {
-            start = self.busy_until.pop().map_or(now, |Reverse(free)| free.max(now));
-        }
-        let service = cost.service.mul_f64(log_normal(rng));
-        self.busy_until.push(Reverse(start + service));
-        let queued = if profile.charge_queue { start - now } else { Duration::ZERO };
-        let charged = Duration::try_from_secs_f64(service.as_secs_f64() * cost.charged);
-        (start + service, charged.unwrap_or_default() + queued)
-    }
-}
-
-/// A factor with a mean of 1, by the Box-Muller transform.
-fn log_normal(rng: &mut fastrand::Rng) -> f64 {
-    const SIGMA: f64 = 0.25;
-    let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
-    (SIGMA * normal - SIGMA * SIGMA / 2.0).exp()
 }
 
 fn micros(duration: Duration) -> u64 {

@@ -1,3 +1,5 @@
+use crate::{Call, api};
+use http::Method;
 use std::time::Duration;
 
 /// The limits and capacity of an environment.
@@ -118,6 +120,16 @@ impl Cost {
     pub const WRITE: Self = Self::millis(42);
     /// A heavy query, of which only part is charged.
     pub const REPORT: Self = Self { charged: 0.24, ..Self::millis(4600) };
+
+    /// The default cost of a request, or of an operation in a batch: [`LOOKUP`](Self::LOOKUP) for
+    /// `GET`, 1.3 s plus 16 ms a target for `CreateMultiple` and its kin, and otherwise
+    /// [`WRITE`](Self::WRITE).
+    pub fn of(call: &Call) -> Self {
+        if call.method == Method::GET {
+            return Self::LOOKUP;
+        }
+        api::count_targets(call).map_or(Self::WRITE, |rows| Self::millis(1300 + 16 * rows as u64))
+    }
 
     /// This many milliseconds, all of them charged.
     pub const fn millis(service: u64) -> Self {

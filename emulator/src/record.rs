@@ -27,9 +27,30 @@ pub struct Call {
     pub refused: Option<Limit>,
     /// The status of the response, once there is one.
     pub status: Option<StatusCode>,
+    /// The operations of a well-formed `$batch`, in order, with change sets flattened.
+    ///
+    /// Each has its own headers only, and an absolute path as its URI. One that was never reached
+    /// has no `status`. One that ran in a change set keeps its own, even if it was rolled back.
+    pub parts: Vec<Call>,
 }
 
 impl Call {
+    pub(crate) fn new(method: Method, uri: Uri, headers: HeaderMap, body: Bytes) -> Self {
+        Self {
+            user: None,
+            method,
+            uri,
+            headers,
+            body,
+            arrived: Duration::ZERO,
+            server: 0,
+            executed: false,
+            refused: None,
+            status: None,
+            parts: Vec::new(),
+        }
+    }
+
     /// The first value of a header, as text.
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()

@@ -1,7 +1,12 @@
 //! A request's way through the emulator, and the time that it takes.
 
 use crate::{
-    Call, Emulator, Fault, api::Caller, emulator::World, entra, fault::Effect, record::Record, wire,
+    Call, Emulator, Fault,
+    api::{Caller, Refusal},
+    batch::Batch,
+    emulator::World,
+    fault::Effect,
+    wire,
 };
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
@@ -48,18 +53,7 @@ where
                 }
                 Err(error) => return Err(io::Error::other(error)),
             };
-            let call = Call {
-                user: None,
-                method: head.method,
-                uri: head.uri,
-                headers: head.headers,
-                body,
-                arrived: Duration::ZERO,
-                server: 0,
-                executed: false,
-                refused: None,
-                status: None,
-            };
+            let call = Call::new(head.method, head.uri, head.headers, body);
             // In a task of its own, since hanging up does not stop the server.
             match tokio::spawn(emulator.exchange(call, Instant::now())).await? {
                 Some(result) => result.map(|response| response.map(Full::new)),
@@ -70,14 +64,16 @@ where
 }
 
 /// A request that has arrived.
-struct Visit {
-    call: Call,
-    number: usize,
-    origin: String,
-    app: Option<usize>,
-    for_token: bool,
+pub(crate) struct Visit {
+    pub(crate) call: Call,
+    /// `Some` for a `$batch`.
+    pub(crate) batch: Option<Result<Batch, Refusal>>,
+    pub(crate) number: usize,
+    pub(crate) origin: String,
+    pub(crate) app: Option<usize>,
+    pub(crate) for_token: bool,
     /// The model's own clock. Timers round up to a millisecond, which must not add up.
-    now: Instant,
+    pub(crate) now: Instant,
 }
 
 impl Emulator {
@@ -100,8 +96,9 @@ impl Emulator {
             _ if after_commit => Some(self.serve(&mut visit).await),
             _ => None,
         };
+        let cut_off = matches!(effect, Effect::CutOff);
         match effect {
-            Effect::None => {}
+            Effect::None | Effect::CutOff => {}
             Effect::Respond(scripted) => response = Some(*scripted),
             Effect::Reset | Effect::Refuse => response = None,
             Effect::Hang => return None,
@@ -109,6 +106,10 @@ impl Emulator {
         if let Some(response) = &mut response {
             self.world().depart(&visit, response);
             wire::compress(response, &visit.call);
+            if cut_off {
+                let half = response.body().len() / 2;
+                response.body_mut().truncate(half);
+            }
         }
         reach(visit.now + one_way).await;
         Some(response.ok_or_else(|| io::ErrorKind::ConnectionReset.into()))
@@ -116,125 +117,31 @@ impl Emulator {
 
     async fn serve(&self, visit: &mut Visit) -> Response<Bytes> {
         let admitted = self.world().admit(visit);
-        let (app, done, charge) = match admitted {
+        let (app, mut booking) = match admitted {
             Ok(admitted) => admitted,
             Err(response) => return *response,
         };
+        let ready = match visit.batch.take() {
+            Some(Ok(batch)) => Some(batch.run(self, visit, app, &mut booking).await),
+            Some(Err(refusal)) => Some(refusal.into_response()),
+            None => None,
+        };
+        let (done, charge) = booking.end();
         visit.now = done;
         reach(done).await;
-        self.world().execute(visit, app, charge)
+        let world = &mut *self.world();
+        let mut response = ready.unwrap_or_else(|| {
+            let World { database, directory, .. } = world;
+            let caller = Caller { directory, app, origin: &visit.origin, references: None };
+            database.respond(&visit.call, &caller)
+        });
+        world.complete(visit, app, charge, &mut response);
+        response
     }
 }
 
-async fn reach(at: Instant) {
+pub(crate) async fn reach(at: Instant) {
     if at > Instant::now() {
         sleep_until(at).await;
-    }
-}
-
-impl World {
-    fn arrive(&mut self, mut call: Call, now: Instant) -> io::Result<(Visit, Option<Fault>)> {
-        let for_token = entra::serves(call.uri.path());
-        let origin = self.origin_of(&call);
-        if !for_token && !self.origins.contains(&origin) {
-            let message = format!("the emulator is not at {origin}");
-            return Err(io::Error::new(io::ErrorKind::ConnectionRefused, message));
-        }
-        let app = match for_token {
-            true => entra::applicant(&self.directory, &call),
-            false => self.directory.authenticate(&call, &origin, now),
-        };
-        let servers = self.profile.servers.max(1);
-        call.user = app.map(|app| self.directory.apps[app].name.clone());
-        call.arrived = now - self.started;
-        call.server = (wire::pinned_server(&call.headers).filter(|&server| server < servers))
-            .unwrap_or_else(|| self.rng.usize(..servers));
-
-        let fault = self.script.strike(&call, for_token, now);
-        if fault.as_ref().is_some_and(|fault| matches!(fault.effect, Effect::Refuse)) {
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-        if let Some(app) = app.filter(|_| !for_token) {
-            self.usage.received += 1;
-            self.directory.apps[app].usage.received += 1;
-        }
-        let number = self.record(for_token).push(&call);
-        Ok((Visit { call, number, origin, app, for_token, now }, fault))
-    }
-
-    fn origin_of(&self, call: &Call) -> String {
-        match call.uri.scheme().zip(call.uri.authority()) {
-            Some((scheme, authority)) => {
-                let origin = format!("{scheme}://{authority}").to_ascii_lowercase();
-                origin.trim_end_matches(":443").to_owned()
-            }
-            None => self.origins[0].clone(),
-        }
-    }
-
-    /// Returns the app, when the request will be done and its charge; or its immediate answer.
-    fn admit(&mut self, visit: &Visit) -> Result<(usize, Instant, Duration), Box<Response<Bytes>>> {
-        let Visit { call, now, .. } = visit;
-        if visit.for_token {
-            return Err(entra::respond(&mut self.directory, &self.origins, call, *now).into());
-        }
-        let Some(index) = visit.app else { return Err(self.challenge(&visit.origin).into()) };
-        let app = &mut self.directory.apps[index];
-        if let Some(rejection) = app.rejection() {
-            return Err(rejection.into());
-        }
-        let meter = app.meters.entry(call.server).or_default();
-        let refusal = meter.admit(&self.profile, *now, &mut self.rng).err();
-        let limit = refusal.map(|(limit, _)| limit);
-        app.usage.arrive(limit);
-        self.usage.arrive(limit);
-        if let Some((limit, retry_after)) = refusal {
-            self.calls.update(visit.number, |call| call.refused = Some(limit));
-            return Err(wire::throttle(limit, retry_after, &self.profile).into());
-        }
-        let (done, charge) =
-            self.backend.schedule((self.cost)(call), &self.profile, *now, &mut self.rng);
-        Ok((index, done, charge))
-    }
-
-    fn challenge(&self, origin: &str) -> Response<Bytes> {
-        let authority = self.authority.as_deref().unwrap_or(origin);
-        let tenant = &self.directory.tenant;
-        let mut response = wire::empty(StatusCode::UNAUTHORIZED);
-        wire::append(
-            response.headers_mut(),
-            "www-authenticate",
-            format!(
-                "Bearer authorization_uri={authority}/{tenant}/oauth2/authorize, resource_id={origin}/"
-            ),
-        );
-        response
-    }
-
-    fn execute(&mut self, visit: &Visit, app: usize, charge: Duration) -> Response<Bytes> {
-        let app = &mut self.directory.apps[app];
-        let caller = Caller { user_id: app.user_id, origin: &visit.origin };
-        let mut response = self.database.respond(&visit.call, &caller);
-        let meter = app.meters.entry(visit.call.server).or_default();
-        if let Some(left) = meter.complete(charge, &self.profile, visit.now) {
-            wire::budget_headers(response.headers_mut(), left);
-        }
-        app.usage.complete(charge);
-        self.usage.complete(charge);
-        self.calls.update(visit.number, |call| call.executed = true);
-        response
-    }
-
-    fn depart(&mut self, visit: &Visit, response: &mut Response<Bytes>) {
-        if !visit.for_token {
-            let organization = self.database.organization;
-            wire::dress(response, &visit.call, self.profile.hint, organization, &mut self.rng);
-        }
-        let status = response.status();
-        self.record(visit.for_token).update(visit.number, |call| call.status = Some(status));
-    }
-
-    fn record(&mut self, for_token: bool) -> &mut Record {
-        if for_token { &mut self.token_requests } else { &mut self.calls }
     }
 }

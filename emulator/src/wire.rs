@@ -15,14 +15,22 @@ pub(crate) fn empty(status: StatusCode) -> Response<Bytes> {
 }
 
 pub(crate) fn json(status: StatusCode, body: &Value) -> Response<Bytes> {
-    let mut response = empty(status).map(|_| body.to_string().into());
+    json_text(status, body.to_string())
+}
+
+pub(crate) fn json_text(status: StatusCode, body: String) -> Response<Bytes> {
+    let mut response = empty(status).map(|_| body.into());
     let content_type = HeaderValue::from_static("application/json; odata.metadata=minimal");
     response.headers_mut().insert(header::CONTENT_TYPE, content_type);
     response
 }
 
 pub(crate) fn error(status: StatusCode, code: &str, message: &str) -> Response<Bytes> {
-    json(status, &json!({ "error": { "code": code, "message": message } }))
+    json(status, &error_body(code, message))
+}
+
+pub(crate) fn error_body(code: &str, message: &str) -> Value {
+    json!({ "error": { "code": code, "message": message } })
 }
 
 pub(crate) fn throttle(limit: Limit, retry_after: u64, profile: &Profile) -> Response<Bytes> {

@@ -1,74 +1,102 @@
-//! Row keys and the literals that they, and filters, are made of.
+//! The ways to name a row.
 
-use super::{Column, Refusal, Table};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use serde_json::{Map, Value};
-use std::fmt::Display;
+use super::{Refusal, Table, cell::Cell, row::Values, schema::PRIMARY_ID, url::Parameters};
 use uuid::Uuid;
 
 /// Dataverse cannot address a row whose key holds one of these.
 const UNSUPPORTED: [char; 10] = ['/', '<', '>', '*', '%', '&', ':', '\\', '?', '+'];
 
+/// What makes a row unique. Only rows of elastic tables have a partition.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct RowId {
+    pub(super) id: Uuid,
+    pub(super) partition: Option<Box<str>>,
+}
+
+impl RowId {
+    /// The row with this id in the partition that `values` name.
+    pub(super) fn new(id: Uuid, values: &Values, table: &Table) -> Self {
+        let partition = table.partition.and_then(|column| values.get(column).text());
+        Self { id, partition: partition.map(Box::from) }
+    }
+
+    /// The row whose primary id is among `values`.
+    pub(super) fn of(values: &Values, table: &Table) -> Option<Self> {
+        Some(Self::new(values.get(PRIMARY_ID).guid()?, values, table))
+    }
+
+    pub(super) fn values(&self, table: &Table) -> Values {
+        let partition = table.partition.zip(self.partition.clone().map(Cell::Text));
+        [(PRIMARY_ID, Cell::Guid(self.id))].into_iter().chain(partition).collect()
+    }
+
+    /// The row's path below the API's root, not yet escaped.
+    pub(super) fn path(&self, table: &Table) -> String {
+        let (set, id) = (&table.entity_set, self.id);
+        match &self.partition {
+            None => format!("{set}({id})"),
+            Some(partition) => {
+                let (name, partition) = (table.primary_id(), partition.replace('\'', "''"));
+                format!("{set}({name}={id},partitionid='{partition}')")
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
 pub(super) enum Key {
-    Id(Uuid),
-    Alternate(Map<String, Value>),
+    Id(RowId),
+    Alternate(Values),
 }
 
 impl Key {
     /// Parses what stands between the parentheses of `accounts(...)`.
-    pub(super) fn parse(text: &str, table: &Table) -> Result<Self, Refusal> {
-        if let Ok(id) = Uuid::try_parse(text) {
-            return Ok(Self::Id(id));
+    pub(super) fn parse(
+        text: &str,
+        table: &Table,
+        parameters: &Parameters<'_>,
+    ) -> Result<Self, Refusal> {
+        if let Ok(id) = Uuid::try_parse(parameters.resolve(text)) {
+            let partition = table.partition.and(parameters.get("partitionId")).map(Box::from);
+            return Ok(Self::Id(RowId { id, partition }));
         }
         if text.contains(UNSUPPORTED) {
             return Err(Refusal::syntax());
         }
-        let mut values = Map::new();
-        for pair in split_unquoted(text, ",") {
-            let (name, value) = pair.split_once('=').ok_or_else(Refusal::syntax)?;
-            values.insert(name.to_owned(), literal(value, table.type_of(name)?)?);
+        let mut values = Values::default();
+        for argument in parameters.arguments(text) {
+            let (name, literal) = argument?;
+            let (column, kind) = table.find(name)?;
+            values.set(column, Cell::from_url(literal, kind)?);
         }
-        let is_named = |key: &Vec<String>| {
-            key.len() == values.len() && key.iter().all(|column| values.contains_key(column))
+        let is_identity = |column| column == PRIMARY_ID || Some(column) == table.partition;
+        let only_identity = values.iter().all(|(column, _)| is_identity(*column));
+        let is_named = |key: &Vec<usize>| {
+            key.len() == values.iter().count() && key.iter().all(|&column| values.has(column))
         };
-        match table.keys.iter().any(is_named) {
-            true => Ok(Self::Alternate(values)),
-            false => Err(Refusal::bad_request(
+        match RowId::of(&values, table) {
+            Some(id) if only_identity => Ok(Self::Id(id)),
+            _ if table.key_columns().iter().any(is_named) => Ok(Self::Alternate(values)),
+            _ => Err(Refusal::bad_request(
                 "The key in the request URI is not valid for this resource.",
             )),
         }
     }
-}
 
-/// Parses a value of a column of type `column`.
-pub(super) fn literal(text: &str, column: Column) -> Result<Value, Refusal> {
-    let quoted = text.strip_prefix('\'').and_then(|text| text.strip_suffix('\''));
-    let value = match (quoted, Uuid::try_parse(text)) {
-        (Some(text), _) if !text.replace("''", "").contains('\'') => {
-            Some(text.replace("''", "'").into())
-        }
-        (None, Ok(id)) if column == Column::Guid => Some(id.to_string().into()),
-        _ => serde_json::from_str(text).ok().filter(|value: &Value| !value.is_string()),
-    };
-    value.filter(|value| column.accepts(value)).ok_or_else(Refusal::syntax)
-}
-
-/// Splits at each `separator` that is outside single quotes.
-pub(super) fn split_unquoted<'a>(text: &'a str, separator: &str) -> Vec<&'a str> {
-    let (mut parts, mut start, mut quoted) = (Vec::new(), 0, false);
-    for (at, character) in text.char_indices() {
-        quoted ^= character == '\'';
-        if !quoted && at >= start && text[at..].starts_with(separator) {
-            parts.push(&text[start..at]);
-            start = at + separator.len();
+    /// A write may give an elastic row's partition in its body, and not in its URL.
+    pub(super) fn partitioned_by(self, values: &Values, table: &Table) -> Self {
+        match self {
+            Self::Id(RowId { id, partition: None }) => Self::Id(RowId::new(id, values, table)),
+            key => key,
         }
     }
-    parts.push(&text[start..]);
-    parts
 }
 
-/// Makes decoded text fit for a URL again.
-pub(super) fn escape(text: &str) -> impl Display {
-    const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'%').add(b'<').add(b'>');
-    utf8_percent_encode(text, UNSAFE)
+/// Equal for equal values of an alternate key. `None` if one of them is null.
+pub(super) fn fingerprint(key: &[usize], values: &Values) -> Option<Box<str>> {
+    let part = |&column: &usize| {
+        let value = Some(values.get(column)).filter(|cell| !cell.is_null())?.canonical();
+        Some(format!("{column}:{}:{value}", value.len()))
+    };
+    key.iter().map(part).collect()
 }

@@ -5,17 +5,84 @@ use crate::wire;
 use bytes::Bytes;
 use http::{Method, Response, StatusCode};
 use std::fmt::Display;
+use uuid::Uuid;
+
+const DUPLICATE_ID: &str = "0x80040237";
 
 #[derive(Debug)]
-pub(super) struct Refusal(StatusCode, &'static str, String);
+pub(crate) struct Refusal {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    annotation: Option<(&'static str, String)>,
+}
 
 impl Refusal {
-    pub(super) fn into_response(self) -> Response<Bytes> {
-        wire::error(self.0, self.1, &self.2)
+    pub(crate) fn new(status: StatusCode, code: &'static str, message: String) -> Self {
+        Self { status, code, message, annotation: None }
+    }
+
+    pub(crate) fn into_response(self) -> Response<Bytes> {
+        let mut body = wire::error_body(self.code, &self.message);
+        if let Some((name, value)) = self.annotation {
+            body["error"][name] = value.into();
+        }
+        wire::json(self.status, &body)
+    }
+
+    pub(super) fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    pub(super) fn annotated(self, name: &'static str, value: String) -> Self {
+        Self { annotation: Some((name, value)), ..self }
+    }
+
+    /// As a bulk message words it.
+    pub(super) fn in_bulk(self) -> Self {
+        match self.code {
+            DUPLICATE_ID => Self { message: "Cannot insert duplicate key.".into(), ..self },
+            _ => self,
+        }
+    }
+
+    pub(crate) fn invalid_argument(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "0x80040203", message.to_string())
+    }
+
+    pub(super) fn unsupported_message(table: &Table, message: &str) -> Self {
+        let table = &table.logical_name;
+        let message =
+            format!("The '{message}' method does not support entities of type '{table}'.");
+        Self::new(StatusCode::BAD_REQUEST, "0x80040800", message)
+    }
+
+    pub(super) fn no_metadata(key: &str) -> Self {
+        let message = format!("EntityMetadata With Id = {key} does not exist.");
+        Self::new(StatusCode::NOT_FOUND, "0x80060888", message)
+    }
+
+    pub(super) fn too_many_conditions() -> Self {
+        let message = "Number of conditions in query exceeded maximum limit.";
+        Self::new(StatusCode::BAD_REQUEST, "0x8004430c", message.into())
+    }
+
+    pub(super) fn out_of_range(table: &Table, column: &str) -> Self {
+        let message = format!(
+            "A validation error occurred. The value of '{column}' on record of type '{}' is \
+             outside the valid range.",
+            table.logical_name
+        );
+        Self::new(StatusCode::BAD_REQUEST, "0x8004432f", message)
+    }
+
+    pub(crate) fn no_id(logical_name: &str, id: Uuid) -> Self {
+        let message = format!("{logical_name} With Id = {id} Does Not Exist");
+        Self::new(StatusCode::NOT_FOUND, "0x80040217", message)
     }
 
     pub(super) fn not_emulated(what: &str) -> Self {
-        Self(
+        Self::new(
             StatusCode::NOT_IMPLEMENTED,
             "0x0",
             format!("The emulator does not implement '{what}'."),
@@ -24,21 +91,21 @@ impl Refusal {
 
     pub(super) fn no_segment(segment: &str) -> Self {
         let message = format!("Resource not found for the segment '{segment}'.");
-        Self(StatusCode::NOT_FOUND, "0x8006088a", message)
+        Self::new(StatusCode::NOT_FOUND, "0x8006088a", message)
     }
 
     pub(super) fn method(method: &Method) -> Self {
         let message = format!("The requested resource does not support http method '{method}'.");
-        Self(StatusCode::METHOD_NOT_ALLOWED, "", message)
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "", message)
     }
 
     pub(super) fn media_type(given: &str) -> Self {
         let message = format!("The request entity's media type '{given}' is not supported.");
-        Self(StatusCode::UNSUPPORTED_MEDIA_TYPE, "", message)
+        Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "", message)
     }
 
     pub(super) fn bad_request(message: impl Display) -> Self {
-        Self(StatusCode::BAD_REQUEST, "0x0", message.to_string())
+        Self::new(StatusCode::BAD_REQUEST, "0x0", message.to_string())
     }
 
     pub(super) fn syntax() -> Self {
@@ -52,9 +119,9 @@ impl Refusal {
         ))
     }
 
-    pub(super) fn payload(cause: impl Display) -> Self {
+    pub(crate) fn payload(cause: impl Display) -> Self {
         let message = format!("Error identified in Payload provided by the user: {cause}");
-        Self(StatusCode::BAD_REQUEST, "0x80048d19", message)
+        Self::new(StatusCode::BAD_REQUEST, "0x80048d19", message)
     }
 
     pub(super) fn too_long(table: &Table, column: &str, most: usize) -> Self {
@@ -63,37 +130,36 @@ impl Refusal {
              entity exceeded the maximum allowed length of '{most}'.",
             table.logical_name
         );
-        Self(StatusCode::BAD_REQUEST, "0x80044331", message)
+        Self::new(StatusCode::BAD_REQUEST, "0x80044331", message)
     }
 
     pub(super) fn no_row(table: &Table, key: &Key) -> Self {
         let table = &table.logical_name;
-        let (code, message) = match key {
-            Key::Id(id) => ("0x80040217", format!("{table} With Id = {id} Does Not Exist")),
-            Key::Alternate(_) => (
-                "0x80060891",
-                format!("A record with the specified key values does not exist in {table} entity"),
-            ),
-        };
-        Self(StatusCode::NOT_FOUND, code, message)
+        if let Key::Id(row) = key {
+            return Self::no_id(table, row.id);
+        }
+        let message =
+            format!("A record with the specified key values does not exist in {table} entity");
+        Self::new(StatusCode::NOT_FOUND, "0x80060891", message)
     }
 
     pub(super) fn duplicate_id() -> Self {
         let message = "A record with matching key values already exists.";
-        Self(StatusCode::PRECONDITION_FAILED, "0x80040237", message.into())
+        Self::new(StatusCode::PRECONDITION_FAILED, DUPLICATE_ID, message.into())
     }
 
-    pub(super) fn duplicate_key(columns: &[String]) -> Self {
+    pub(super) fn duplicate_key(table: &Table, key: &[usize]) -> Self {
+        let columns: Vec<_> = key.iter().map(|&column| table.fields[column].attribute()).collect();
         let columns = columns.join(", ");
         let message = format!(
             "Entity Key {columns} violated. A record with the same value for {columns} already exists."
         );
-        Self(StatusCode::PRECONDITION_FAILED, "0x80060892", message)
+        Self::new(StatusCode::PRECONDITION_FAILED, "0x80060892", message)
     }
 
     pub(super) fn stale_etag() -> Self {
         let message =
             "The version of the existing record doesn't match the RowVersion property provided.";
-        Self(StatusCode::PRECONDITION_FAILED, "0x80060882", message.into())
+        Self::new(StatusCode::PRECONDITION_FAILED, "0x80060882", message.into())
     }
 }

@@ -1,9 +1,11 @@
-use super::Refusal;
-use serde_json::Value;
-use uuid::Uuid;
+//! The definitions of tables.
 
-/// Set by the server; a value sent for it is ignored.
-pub(super) const CREATED_BY: &str = "_createdby_value";
+use super::{Refusal, cell::Cell, row::Values};
+
+// The places of the columns that every table has. A value sent for the last two is ignored.
+pub(super) const PRIMARY_ID: usize = 0;
+pub(super) const CREATED_BY: usize = 1;
+pub(super) const CREATED_ON_BEHALF_BY: usize = 2;
 
 /// The definition of a table. Writes and queries that name any other column are refused.
 ///
@@ -20,20 +22,50 @@ pub(super) const CREATED_BY: &str = "_createdby_value";
 pub struct Table {
     pub(super) logical_name: String,
     pub(super) entity_set: String,
-    pub(super) primary_id: String,
-    pub(super) columns: Vec<(String, Column)>,
-    pub(super) keys: Vec<Vec<String>>,
+    pub(super) fields: Vec<Field>,
+    keys: Vec<Vec<String>>,
+    pub(super) lookups: Vec<Lookup>,
+    /// The place of `partitionid`, which elastic tables have.
+    pub(super) partition: Option<usize>,
+    pub(super) has_bulk_messages: bool,
+    /// Describes other tables, and has only some of its real columns.
+    pub(super) is_metadata: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Field {
+    /// In OData, where a lookup is `_<attribute>_value`.
+    pub(super) name: String,
+    kind: Column,
+}
+
+impl Field {
+    /// The logical name, as FetchXML has it.
+    pub(super) fn attribute(&self) -> &str {
+        let lookup = self.name.strip_prefix('_').and_then(|name| name.strip_suffix("_value"));
+        lookup.unwrap_or(&self.name)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Lookup {
+    pub(super) column: usize,
+    navigation: String,
+    /// An entity set.
+    pub(super) target: String,
+    /// The navigation property that leads back from the target.
+    pub(super) collection: String,
 }
 
 /// The type of a column. Any of them may be null.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Column {
-    /// Text of at most this many UTF-16 units.
+    /// Text of at most this many UTF-16 units. Empty text is stored as null.
     Text(usize),
     /// A 32-bit whole number, or a choice.
     Integer,
-    /// A decimal number, or money.
+    /// A decimal number, or money. It keeps its digits exactly, to ten places.
     Decimal,
     /// Yes or no.
     Boolean,
@@ -44,18 +76,64 @@ pub enum Column {
 impl Table {
     /// A table whose only column is its primary id, named `{logical_name}id`.
     pub fn new(logical_name: &str, entity_set: &str) -> Self {
+        Self::with_primary_id(logical_name, entity_set, &format!("{logical_name}id"))
+    }
+
+    pub(super) fn with_primary_id(logical_name: &str, entity_set: &str, primary_id: &str) -> Self {
+        Self { is_metadata: false, ..Self::metadata(logical_name, entity_set, primary_id) }
+            .column("_createdby_value", Column::Guid)
+            .column("_createdonbehalfby_value", Column::Guid)
+    }
+
+    pub(super) fn metadata(logical_name: &str, entity_set: &str, primary_id: &str) -> Self {
         Self {
             logical_name: logical_name.to_owned(),
             entity_set: entity_set.to_owned(),
-            primary_id: format!("{logical_name}id"),
-            columns: Vec::new(),
+            fields: vec![Field { name: primary_id.to_owned(), kind: Column::Guid }],
             keys: Vec::new(),
+            lookups: Vec::new(),
+            partition: None,
+            has_bulk_messages: true,
+            is_metadata: true,
         }
     }
 
     /// Adds a column.
     pub fn column(mut self, name: &str, column: Column) -> Self {
-        self.columns.push((name.to_owned(), column));
+        self.declare(name, column);
+        self
+    }
+
+    /// Adds a lookup, which is written as `<navigation_property>@odata.bind` and read as
+    /// `_<column>_value`. Give the same column again for each further table that it may point to.
+    pub fn lookup(
+        mut self,
+        column: &str,
+        navigation_property: &str,
+        target_entity_set: &str,
+        collection_navigation_property_on_target: &str,
+    ) -> Self {
+        let column = self.declare(&format!("_{column}_value"), Column::Guid);
+        self.lookups.push(Lookup {
+            column,
+            navigation: navigation_property.to_owned(),
+            target: target_entity_set.to_owned(),
+            collection: collection_navigation_property_on_target.to_owned(),
+        });
+        self
+    }
+
+    /// Makes the table elastic, and adds the text column `partitionid`, which with the id
+    /// identifies a row. Nothing is rolled back, so a bulk message can succeed in part, and an
+    /// upsert replaces the whole row. Only elastic tables have `DeleteMultiple`.
+    pub fn elastic(mut self) -> Self {
+        self.partition = Some(self.declare("partitionid", Column::Text(100)));
+        self
+    }
+
+    /// Refuses `CreateMultiple` and the other bulk messages with `0x80040800`.
+    pub fn without_bulk_messages(mut self) -> Self {
+        self.has_bulk_messages = false;
         self
     }
 
@@ -65,59 +143,64 @@ impl Table {
         self
     }
 
-    pub(super) fn type_of(&self, name: &str) -> Result<Column, Refusal> {
-        let declared =
-            self.columns.iter().find(|(column, _)| column == name).map(|&(_, kind)| kind);
-        declared
-            .or((name == self.primary_id || name == CREATED_BY).then_some(Column::Guid))
-            .ok_or_else(|| Refusal::no_column(self, name))
+    /// The place of the column, which is added if it is new.
+    fn declare(&mut self, name: &str, kind: Column) -> usize {
+        self.find(name).map(|(column, _)| column).unwrap_or_else(|_| {
+            self.fields.push(Field { name: name.to_owned(), kind });
+            self.fields.len() - 1
+        })
     }
 
-    pub(super) fn check(&self, name: &str, value: &Value) -> Result<(), Refusal> {
-        let column = self.type_of(name)?;
-        match (column, value) {
-            (Column::Text(most), Value::String(text)) if text.encode_utf16().count() > most => {
-                Err(Refusal::too_long(self, name, most))
+    pub(super) fn primary_id(&self) -> &str {
+        &self.fields[PRIMARY_ID].name
+    }
+
+    pub(super) fn is_elastic(&self) -> bool {
+        self.partition.is_some()
+    }
+
+    /// The place and type of a column, by its name in OData.
+    pub(super) fn find(&self, name: &str) -> Result<(usize, Column), Refusal> {
+        self.find_by(|field| field.name == name).ok_or_else(|| match self.is_metadata {
+            true => Refusal::not_emulated(name),
+            false => Refusal::no_column(self, name),
+        })
+    }
+
+    /// The same, by its logical name.
+    pub(super) fn find_attribute(&self, name: &str) -> Option<(usize, Column)> {
+        self.find_by(|field| field.attribute() == name)
+    }
+
+    fn find_by(&self, wanted: impl Fn(&Field) -> bool) -> Option<(usize, Column)> {
+        self.fields.iter().position(wanted).map(|column| (column, self.fields[column].kind))
+    }
+
+    pub(super) fn lookup_named(&self, navigation: &str) -> Option<&Lookup> {
+        self.lookups.iter().find(|lookup| lookup.navigation == navigation)
+    }
+
+    /// The columns of each alternate key.
+    pub(super) fn key_columns(&self) -> Vec<Vec<usize>> {
+        let place = |name: &String| {
+            Some(self.find_by(|field| field.name == *name || field.attribute() == name)?.0)
+        };
+        self.keys.iter().filter_map(|key| key.iter().map(place).collect()).collect()
+    }
+
+    /// Checks lengths and ranges.
+    pub(super) fn validate(&self, values: &Values) -> Result<(), Refusal> {
+        values.iter().try_for_each(|(column, cell)| {
+            let Field { name, kind } = &self.fields[*column];
+            match (*kind, cell) {
+                (Column::Text(most), Cell::Text(text)) if text.encode_utf16().count() > most => {
+                    Err(Refusal::too_long(self, name, most))
+                }
+                (_, Cell::Decimal(decimal)) if !decimal.is_in_range() => {
+                    Err(Refusal::out_of_range(self, name))
+                }
+                _ => Ok(()),
             }
-            _ if column.accepts(value) => Ok(()),
-            _ => Err(Refusal::payload(format_args!(
-                "Cannot convert the value of '{name}' to {column:?}."
-            ))),
-        }
+        })
     }
-}
-
-impl Column {
-    pub(super) fn accepts(self, value: &Value) -> bool {
-        match (self, value) {
-            (_, Value::Null)
-            | (Self::Text(_), Value::String(_))
-            | (Self::Decimal, Value::Number(_))
-            | (Self::Boolean, Value::Bool(_)) => true,
-            (Self::Integer, Value::Number(n)) => {
-                n.as_i64().is_some_and(|n| i32::try_from(n).is_ok())
-            }
-            (Self::Guid, Value::String(text)) => Uuid::try_parse(text).is_ok(),
-            _ => false,
-        }
-    }
-}
-
-pub(super) fn standard_tables() -> [Table; 3] {
-    let accounts = Table::new("account", "accounts")
-        .column("name", Column::Text(160))
-        .column("accountnumber", Column::Text(20))
-        .column("description", Column::Text(2000))
-        .column("numberofemployees", Column::Integer)
-        .column("revenue", Column::Decimal)
-        .column("creditonhold", Column::Boolean)
-        .alternate_key(["accountnumber"]);
-    let contacts = Table::new("contact", "contacts")
-        .column("firstname", Column::Text(50))
-        .column("lastname", Column::Text(50))
-        .column("emailaddress1", Column::Text(100));
-    let tasks = Table { primary_id: "activityid".into(), ..Table::new("task", "tasks") }
-        .column("subject", Column::Text(200))
-        .column("description", Column::Text(2000));
-    [accounts, contacts, tasks]
 }

@@ -1,35 +1,38 @@
 //! The rows of one table.
 
-use super::{Refusal, Table, key::Key, schema::CREATED_BY};
-use crate::Call;
-use serde_json::{Map, Value};
+use super::{
+    Refusal, Table,
+    cell::Cell,
+    key::{Key, RowId, fingerprint},
+    row::{Row, Values},
+    schema::{CREATED_BY, CREATED_ON_BEHALF_BY, PRIMARY_ID},
+};
+use crate::{Call, directory::Author};
 use std::collections::{BTreeMap, HashMap};
 use uuid::Uuid;
 
-type Values = Map<String, Value>;
-
 pub(super) struct Store {
     pub(super) table: Table,
-    rows: BTreeMap<Uuid, Row>,
+    keys: Vec<Vec<usize>>,
+    rows: BTreeMap<RowId, Row>,
     /// Finds rows by the [`fingerprint`] of each alternate key.
-    index: HashMap<String, Uuid>,
+    index: HashMap<Box<str>, RowId>,
+    /// During a transaction, what each write replaced.
+    undo: Option<Vec<(RowId, Option<Row>)>>,
     id_prefix: u64,
     version: u64,
 }
 
-struct Row {
-    values: Values,
-    version: u64,
-}
-
 /// The `If-Match` and `If-None-Match` of a write.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Conditions<'a> {
     if_match: Option<&'a str>,
     create_only: bool,
 }
 
 impl<'a> Conditions<'a> {
+    pub(super) const UPDATE_ONLY: Self = Self { if_match: Some("*"), create_only: false };
+
     /// The `If-None-Match: null` that Microsoft tells clients to send is no condition.
     pub(super) fn of(call: &'a Call) -> Self {
         Self {
@@ -41,142 +44,169 @@ impl<'a> Conditions<'a> {
 
 impl Store {
     pub(super) fn new(table: Table, id_prefix: u64) -> Self {
-        Self { table, rows: BTreeMap::new(), index: HashMap::new(), id_prefix, version: 1_000_000 }
+        let (keys, rows, index) = (table.key_columns(), BTreeMap::new(), HashMap::new());
+        Self { table, keys, rows, index, undo: None, id_prefix, version: 1_000_000 }
     }
 
-    pub(super) fn ids(&self) -> impl Iterator<Item = Uuid> {
-        self.rows.keys().copied()
+    pub(super) fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.rows.values()
     }
 
-    pub(super) fn find(&self, key: &Key) -> Option<Uuid> {
-        match key {
-            Key::Id(id) => self.rows.contains_key(id).then_some(*id),
-            Key::Alternate(values) => {
-                let mut keys = self.table.keys.iter().filter(|key| key.len() == values.len());
-                self.index.get(&keys.find_map(|key| fingerprint(key, values))?).copied()
-            }
-        }
+    /// The ids of the rows whose `column` holds one of the GUIDs that are `wanted`.
+    pub(super) fn ids_where(&self, column: usize, wanted: impl Fn(Uuid) -> bool) -> Vec<RowId> {
+        let holds = |row: &Row| row.values.get(column).guid().is_some_and(&wanted);
+        self.rows.iter().filter(|(_, row)| holds(row)).map(|(id, _)| id.clone()).collect()
     }
 
-    pub(super) fn value(&self, id: Uuid, column: &str) -> &Value {
-        self.rows.get(&id).and_then(|row| row.values.get(column)).unwrap_or(&Value::Null)
+    pub(super) fn get(&self, key: &Key) -> Result<(&RowId, &Row), Refusal> {
+        self.find(key).ok_or_else(|| Refusal::no_row(&self.table, key))
     }
 
-    pub(super) fn etag(&self, id: Uuid) -> String {
-        format!("W/\"{}\"", self.rows.get(&id).map_or(0, |row| row.version))
+    fn find(&self, key: &Key) -> Option<(&RowId, &Row)> {
+        self.rows.get_key_value(match key {
+            Key::Id(id) => id,
+            Key::Alternate(values) => self.index.get(&self.fingerprint(values)?)?,
+        })
     }
 
-    /// The row as JSON: its id and ETag, and the selected columns or else all.
-    pub(super) fn render(&self, id: Uuid, select: Option<&[String]>) -> Values {
-        let all = self.table.columns.iter().map(|(name, _)| name.as_str()).chain([CREATED_BY]);
-        let wanted =
-            all.filter(|name| select.is_none_or(|select| select.iter().any(|s| s == name)));
-        let mut row: Values = (wanted.chain([self.table.primary_id.as_str()]))
-            .map(|name| (name.to_owned(), self.value(id, name).clone()))
-            .collect();
-        row.insert("@odata.etag".into(), self.etag(id).into());
-        row
+    /// Of the alternate key that is made of exactly these columns.
+    pub(super) fn fingerprint(&self, values: &Values) -> Option<Box<str>> {
+        let mut keys = self.keys.iter().filter(|key| key.len() == values.iter().count());
+        keys.find_map(|key| fingerprint(key, values))
     }
 
-    pub(super) fn create(&mut self, values: Values, user: Uuid) -> Result<Uuid, Refusal> {
-        let mut values = self.checked(values)?;
-        let given = values.get(&self.table.primary_id).and_then(Value::as_str);
+    pub(super) fn create(&mut self, mut values: Values, author: Author) -> Result<RowId, Refusal> {
         // Like the real service's, generated ids are sequential.
-        let id = (given.and_then(|id| id.parse().ok()))
+        let id = (values.get(PRIMARY_ID).guid())
             .unwrap_or_else(|| Uuid::from_u64_pair(self.id_prefix, self.version));
+        values.set(PRIMARY_ID, Cell::Guid(id));
+        values.set(CREATED_BY, Cell::Guid(author.user));
+        if let Some(delegate) = author.delegate {
+            values.set(CREATED_ON_BEHALF_BY, Cell::Guid(delegate));
+        }
+        let id = RowId::new(id, &values, &self.table);
         if self.rows.contains_key(&id) {
             return Err(Refusal::duplicate_id());
         }
-        values.insert(self.table.primary_id.clone(), id.to_string().into());
-        values.insert(CREATED_BY.into(), user.to_string().into());
-        self.put(id, values).map(|()| id)
+        self.put(&id, values).map(|()| id)
     }
 
     /// Returns the row's id, and whether it was created.
     pub(super) fn upsert(
         &mut self,
         key: &Key,
-        values: Values,
+        mut values: Values,
         conditions: Conditions<'_>,
-        user: Uuid,
-    ) -> Result<(Uuid, bool), Refusal> {
-        let mut values = self.checked(values)?;
-        let Some(id) = self.find_matching(key, conditions)? else {
-            match key {
-                Key::Id(id) => {
-                    _ = values.insert(self.table.primary_id.clone(), id.to_string().into())
-                }
+        author: Author,
+    ) -> Result<(RowId, bool), Refusal> {
+        let Some((id, row)) = self.find_matching(key, conditions)? else {
+            let values = match key {
+                Key::Id(id) => values.overlaid(id.values(&self.table)),
                 // On create, key columns in the body override those in the URL.
-                Key::Alternate(key) => values = key.clone().into_iter().chain(values).collect(),
-            }
-            return Ok((self.create(values, user)?, true));
+                Key::Alternate(key) => key.clone().overlaid(values),
+            };
+            return Ok((self.create(values, author)?, true));
         };
-        values.remove(&self.table.primary_id);
-        if let Key::Alternate(key) = key {
-            values.retain(|name, _| !key.contains_key(name));
+        let in_key = |column| matches!(key, Key::Alternate(key) if key.has(column));
+        let is_fixed = |column| {
+            [PRIMARY_ID, CREATED_BY, CREATED_ON_BEHALF_BY].contains(&column)
+                || Some(column) == self.table.partition
+                || in_key(column)
+        };
+        values.retain(|column| !is_fixed(column));
+        let (id, mut old) = (id.clone(), row.values.clone());
+        // An elastic upsert replaces the row, where an update merges.
+        if self.table.is_elastic() && conditions.if_match.is_none() {
+            old.retain(is_fixed);
         }
-        let old = self.rows.get(&id).into_iter().flat_map(|row| row.values.clone());
-        self.put(id, old.chain(values).collect()).map(|()| (id, false))
+        self.put(&id, old.overlaid(values)).map(|()| (id, false))
     }
 
-    pub(super) fn delete(&mut self, key: &Key, conditions: Conditions<'_>) -> Result<(), Refusal> {
-        let id = self
-            .find_matching(key, conditions)?
-            .ok_or_else(|| Refusal::no_row(&self.table, key))?;
-        self.remove(id);
-        Ok(())
+    /// Changes one column of a row that exists.
+    pub(super) fn change(&mut self, key: &Key, column: usize, cell: Cell) -> Result<(), Refusal> {
+        let (id, row) = self.get(key)?;
+        let (id, mut values) = (id.clone(), row.values.clone());
+        values.set(column, cell);
+        self.put(&id, values)
+    }
+
+    pub(super) fn delete(
+        &mut self,
+        key: &Key,
+        conditions: Conditions<'_>,
+    ) -> Result<Uuid, Refusal> {
+        let found = self.find_matching(key, conditions)?;
+        let id = found.ok_or_else(|| Refusal::no_row(&self.table, key))?.0.clone();
+        self.write(&id, None);
+        Ok(id.id)
+    }
+
+    /// Starts a transaction. Returns its savepoint, which the outermost one does not have.
+    pub(super) fn begin(&mut self) -> Option<usize> {
+        let savepoint = self.undo.as_ref().map(Vec::len);
+        self.undo.get_or_insert_default();
+        savepoint
+    }
+
+    pub(super) fn end(&mut self, savepoint: Option<usize>, commit: bool) {
+        let mut undo = self.undo.take().unwrap_or_default();
+        if !commit {
+            for (id, row) in undo.drain(savepoint.unwrap_or(0)..).rev() {
+                self.replace(&id, row);
+            }
+        }
+        self.undo = savepoint.map(|_| undo);
     }
 
     fn find_matching(
         &self,
         key: &Key,
         conditions: Conditions<'_>,
-    ) -> Result<Option<Uuid>, Refusal> {
+    ) -> Result<Option<(&RowId, &Row)>, Refusal> {
         match (self.find(key), conditions.if_match) {
             (None, Some(_)) => Err(Refusal::no_row(&self.table, key)),
             (Some(_), _) if conditions.create_only => Err(Refusal::duplicate_id()),
-            (Some(id), Some(etag)) if etag != "*" && etag != self.etag(id) => {
+            (Some((_, row)), Some(etag)) if etag != "*" && etag != row.etag() => {
                 Err(Refusal::stale_etag())
             }
             (found, _) => Ok(found),
         }
     }
 
-    fn checked(&self, mut values: Values) -> Result<Values, Refusal> {
-        values.retain(|name, _| !name.starts_with("@odata.") && name != CREATED_BY);
-        values.iter().try_for_each(|(name, value)| self.table.check(name, value))?;
-        Ok(values)
-    }
-
-    fn put(&mut self, id: Uuid, values: Values) -> Result<(), Refusal> {
-        let mut fingerprints = Vec::new();
-        for key in &self.table.keys {
-            let Some(fingerprint) = fingerprint(key, &values) else { continue };
-            if self.index.get(&fingerprint).is_some_and(|&other| other != id) {
-                return Err(Refusal::duplicate_key(key));
+    pub(super) fn put(&mut self, id: &RowId, values: Values) -> Result<(), Refusal> {
+        self.table.validate(&values)?;
+        for key in &self.keys {
+            let holder = fingerprint(key, &values).and_then(|print| self.index.get(&print));
+            if holder.is_some_and(|holder| holder != id) {
+                return Err(Refusal::duplicate_key(&self.table, key));
             }
-            fingerprints.push((fingerprint, id));
         }
-        self.remove(id);
-        self.index.extend(fingerprints);
         self.version += 1;
-        self.rows.insert(id, Row { values, version: self.version });
+        self.write(id, Some(Row::new(values, self.version)));
         Ok(())
     }
 
-    fn remove(&mut self, id: Uuid) {
-        let Some(row) = self.rows.remove(&id) else { return };
-        for fingerprint in self.table.keys.iter().filter_map(|key| fingerprint(key, &row.values)) {
-            self.index.remove(&fingerprint);
+    fn write(&mut self, id: &RowId, row: Option<Row>) {
+        let old = self.replace(id, row);
+        // Elastic tables take no part in transactions.
+        if let Some(undo) = self.undo.as_mut().filter(|_| !self.table.is_elastic()) {
+            undo.push((id.clone(), old));
         }
     }
-}
 
-/// Equal for equal keys, ignoring case as the database's collation does. `None` if a part is null.
-fn fingerprint(key: &[String], values: &Values) -> Option<String> {
-    let part = |name: &String| {
-        let value = values.get(name).filter(|value| !value.is_null())?;
-        Some(format!("{name}={value};").to_lowercase())
-    };
-    key.iter().map(part).collect()
+    fn replace(&mut self, id: &RowId, row: Option<Row>) -> Option<Row> {
+        let fingerprints = |row: &Option<Row>| -> Vec<_> {
+            self.keys.iter().filter_map(|key| fingerprint(key, &row.as_ref()?.values)).collect()
+        };
+        let added = fingerprints(&row);
+        let old = match row {
+            Some(row) => self.rows.insert(id.clone(), row),
+            None => self.rows.remove(id),
+        };
+        for removed in fingerprints(&old) {
+            self.index.remove(&removed);
+        }
+        self.index.extend(added.into_iter().map(|print| (print, id.clone())));
+        old
+    }
 }

@@ -1,0 +1,130 @@
+//! Single rows.
+
+use crate::support::{API, Client, ID};
+use serde_json::{Value, json};
+
+#[tokio::test(start_paused = true)]
+async fn a_row_is_created_read_updated_and_deleted() {
+    let client = Client::new();
+    let created =
+        client.send("POST accounts", &[("if-none-match", "null")], json!({"name": "A"})).await;
+    assert_eq!(created.status, 204);
+    let url = created.headers["odata-entityid"].to_str().unwrap().strip_prefix(API).unwrap();
+
+    let row = client.get(url).await;
+    assert_eq!((&row.body["name"], &row.body["revenue"]), (&json!("A"), &Value::Null));
+    assert_eq!(row.body["_createdby_value"], client.user.user_id());
+    let etag = [("if-match", row.headers["etag"].to_str().unwrap())];
+    let update =
+        async || client.send(&format!("PATCH {url}"), &etag, json!({"revenue": 1.5})).await;
+    assert_eq!(update().await.status, 204);
+    assert_eq!(update().await.error(), (412, "0x80060882"));
+
+    let row = client.get(&format!("{url}?$select=revenue")).await.body;
+    assert_eq!((&row["revenue"], row.get("name")), (&json!(1.5), None));
+    assert_eq!(client.send(&format!("DELETE {url}"), &[], Value::Null).await.status, 204);
+    assert_eq!(client.get(url).await.error(), (404, "0x80040217"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn upserts_follow_their_key_and_their_conditions() {
+    let client = Client::new();
+    let by_key = "PATCH accounts(accountnumber='O''B 1')";
+    let show = [("prefer", "return=representation")];
+    assert_eq!(
+        client.send(by_key, &[("if-match", "*")], json!({})).await.error(),
+        (404, "0x80060891")
+    );
+    assert_eq!(client.send(by_key, &show, json!({"name": "A"})).await.status, 201);
+    let updated =
+        client.send(by_key, &show, json!({"name": "B", "accountnumber": "dropped"})).await;
+    assert_eq!((updated.status, &updated.body["accountnumber"]), (200, &json!("O'B 1")));
+    let silent = client.send(by_key, &[], json!({})).await;
+    assert_eq!(
+        silent.headers["odata-entityid"],
+        format!("{API}accounts(accountnumber='O''B%201')")
+    );
+    assert_eq!(
+        client.send(by_key, &[("if-none-match", "*")], json!({})).await.error(),
+        (412, "0x80040237")
+    );
+
+    let clash = client.send("POST accounts", &[], json!({"accountnumber": "o'b 1"})).await;
+    assert_eq!(clash.error(), (412, "0x80060892"));
+    assert_eq!(client.send(&format!("PATCH accounts({ID})"), &[], json!({})).await.status, 204);
+    assert_eq!(
+        client.send("POST accounts", &[], json!({"accountid": ID})).await.error(),
+        (412, "0x80040237")
+    );
+    assert_eq!(client.emulator.rows("accounts").len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_dataverse_refuses_is_refused_and_stores_nothing() {
+    let client = Client::new();
+    for (line, body, expected) in [
+        ("POST account", json!({}), (404, "0x8006088a")),
+        ("POST accounts", json!({"Name": "A"}), (400, "0x0")),
+        ("POST accounts", json!({"name": 1}), (400, "0x80048d19")),
+        ("POST accounts", json!({"numberofemployees": 1_u64 << 31}), (400, "0x80048d19")),
+        ("POST accounts", json!([]), (400, "0x80048d19")),
+        ("POST tasks", json!({"subject": "x".repeat(201)}), (400, "0x80044331")),
+        ("PATCH accounts", json!({}), (405, "")),
+        ("PATCH accounts(1)", json!({}), (400, "0x0")),
+        ("PATCH accounts(name='A')", json!({}), (400, "0x0")),
+        ("PATCH accounts(accountnumber='O'B')", json!({}), (400, "0x0")),
+        ("PATCH accounts(accountnumber='A%2F1')", json!({}), (400, "0x0")),
+        ("GET accounts?$skip=1", Value::Null, (400, "0x0")),
+        ("GET accounts?$select=nothing", Value::Null, (400, "0x0")),
+        ("GET accounts?$filter=name eq 1", Value::Null, (400, "0x0")),
+        ("GET accounts?$expand=contacts", Value::Null, (501, "0x0")),
+        (&format!("GET accounts?a={}", "x".repeat(33_000)), Value::Null, (414, "none")),
+    ] {
+        assert_eq!(client.send(line, &[], body).await.error(), expected, "{line:.60}");
+    }
+    assert_eq!(
+        client.send("POST accounts", &[("content-type", "text/plain")], json!({})).await.status,
+        415
+    );
+    assert!(
+        client.emulator.rows("accounts").is_empty() && client.emulator.rows("tasks").is_empty()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn decimals_keep_their_digits() {
+    let client = Client::new();
+    let url = format!("accounts({ID})");
+    let write = async |number: &str| {
+        client.send(&format!("PATCH {url}"), &[], format!(r#"{{"revenue":{number}}}"#)).await
+    };
+    for (written, read) in [
+        ("1.50", "1.50"),
+        ("-15e2", "-1500"),
+        ("0.12345678905", "0.1234567891"),
+        ("99999999999.1234567891", "99999999999.1234567891"),
+    ] {
+        assert_eq!(write(written).await.status, 204);
+        for answer in [client.get(&url).await, client.get("accounts").await] {
+            assert!(answer.text.contains(&format!(r#""revenue":{read},"#)), "{}", answer.text);
+        }
+    }
+    let above = client.get("accounts?$count=true&$filter=revenue gt 99999999999.123456789").await;
+    assert_eq!(above.body["@odata.count"], 1);
+    assert_eq!(write("1e16").await.error(), (400, "0x8004432f"));
+    for bad in ["1e99", "\"1.5\"", "true"] {
+        assert_eq!(write(bad).await.error(), (400, "0x80048d19"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn text_is_stored_as_given_but_empty_text_is_null() {
+    let client = Client::new();
+    client
+        .post("accounts", json!({"name": " A\n\"é\" ", "description": "", "accountnumber": "k"}))
+        .await;
+    assert_eq!(client.column("accounts", "name"), json!([" A\n\"é\" "]));
+    assert_eq!(client.column("accounts", "description"), json!([null]));
+    let padded = client.post("accounts", json!({"accountnumber": "K "})).await;
+    assert_eq!(padded.error(), (412, "0x80060892"));
+}

@@ -1,0 +1,96 @@
+//! A client that speaks the wire by hand.
+
+use dataverse_emulator::{AppUser, Column, Emulator, Table};
+use http::{HeaderMap, Request};
+use http_body_util::BodyExt;
+use serde_json::Value;
+use tower::ServiceExt;
+
+pub(crate) const API: &str = "https://dataverse.test/api/data/v9.2/";
+pub(crate) const ID: &str = "00000000-0000-0000-0000-000000000001";
+pub(crate) const OTHER_ID: &str = "00000000-0000-0000-0000-000000000002";
+
+pub(crate) struct Client {
+    pub(crate) emulator: Emulator,
+    pub(crate) user: AppUser,
+    pub(crate) token: String,
+}
+
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Value,
+    pub(crate) text: String,
+}
+
+impl Client {
+    pub(crate) fn new() -> Self {
+        let emulator = Emulator::default();
+        emulator.add_table(
+            Table::new("reading", "readings")
+                .column("name", Column::Text(5))
+                .column("level", Column::Integer)
+                .elastic(),
+        );
+        let user = emulator.add_user("a");
+        Self { token: user.token(), emulator, user }
+    }
+
+    pub(crate) async fn raw(&self, request: Request<String>) -> Answer {
+        let (head, body) = self.emulator.clone().oneshot(request).await.unwrap().into_parts();
+        let text = String::from_utf8_lossy(&body.collect().await.unwrap().to_bytes()).into_owned();
+        let body = serde_json::from_str(&text).unwrap_or_default();
+        Answer { status: head.status.as_u16(), headers: head.headers, body, text }
+    }
+
+    /// `line` is a method and a URL relative to the API.
+    pub(crate) async fn send(
+        &self,
+        line: &str,
+        headers: &[(&str, &str)],
+        body: impl ToString,
+    ) -> Answer {
+        let (method, url) = line.split_once(' ').unwrap();
+        let request =
+            Request::builder().method(method).uri(format!("{API}{}", url.replace(' ', "%20")));
+        let mut request = request.body(body.to_string()).unwrap();
+        let token = format!("Bearer {}", self.token);
+        for (name, value) in
+            [("authorization", &*token), ("content-type", "application/json")].iter().chain(headers)
+        {
+            request
+                .headers_mut()
+                .insert(name.parse::<http::HeaderName>().unwrap(), value.parse().unwrap());
+        }
+        self.raw(request).await
+    }
+
+    pub(crate) async fn post(&self, url: &str, body: impl ToString) -> Answer {
+        self.send(&format!("POST {url}"), &[], body).await
+    }
+
+    /// One column of every row of a set.
+    pub(crate) fn column(&self, set: &str, column: &str) -> Value {
+        self.emulator.rows(set).iter().map(|row| row[column].clone()).collect()
+    }
+
+    pub(crate) async fn get(&self, url: &str) -> Answer {
+        self.send(&format!("GET {url}"), &[], Value::Null).await
+    }
+}
+
+impl Answer {
+    pub(crate) fn error(&self) -> (u16, &str) {
+        (self.status, self.body["error"]["code"].as_str().unwrap_or("none"))
+    }
+
+    pub(crate) fn names(&self) -> String {
+        self.body["value"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["name"].as_str().unwrap())
+            .collect()
+    }
+}
