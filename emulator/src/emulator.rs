@@ -92,8 +92,26 @@ impl Emulator {
         self.world().database.add(table);
     }
 
+    /// Adds a custom action or function, in place of any with the same name.
+    ///
+    /// `handler` gets an object: the body of a `POST`, or the parameters of a `GET`. A call that is
+    /// bound to a row, as `set(key)/Microsoft.Dynamics.CRM.<name>`, adds the row's id as `Target`.
+    /// A null result is a 204, an object is the body, and anything else is the body's `value`.
+    /// `handler` must not call the emulator.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # let emulator = dataverse_emulator::Emulator::default();
+    /// // GET new_Echo(Text=@t)?@t='hello'
+    /// emulator.add_operation("new_Echo", |input| json!({ "Echo": input["Text"] }));
+    /// ```
+    pub fn add_operation(&self, name: &str, handler: impl Fn(&Value) -> Value + Send + 'static) {
+        self.world().database.operations.insert(name.to_owned(), Box::new(handler));
+    }
+
     /// Decides what each request costs from now on; the default is [`Cost::of`]. It is asked
-    /// about each operation of a `$batch`, in place of the batch. `cost` must not call the emulator.
+    /// about each operation of a `$batch`, in place of the batch. `cost` must not call the
+    /// emulator.
     pub fn set_cost(&self, cost: impl Fn(&Call) -> Cost + Send + 'static) {
         self.world().cost = Box::new(cost);
     }

@@ -48,7 +48,8 @@ impl Message {
 /// How many targets `call` has, if it is one of the four messages.
 pub(crate) fn count_targets(call: &Call) -> Option<usize> {
     Message::named(call.uri.path().rsplit_once(NAMESPACE)?.1)?;
-    let targets = payload::body(call).ok().and_then(|body| body.get("Targets").copied());
+    let targets =
+        payload::parse::<Object<'_>>(call).ok().and_then(|body| body.get("Targets").copied());
     let targets = targets.and_then(|json| serde_json::from_str::<Vec<&RawValue>>(json.get()).ok());
     Some(targets.map_or(0, |targets| targets.len()))
 }
@@ -103,7 +104,7 @@ impl Database {
         set: usize,
         message: Message,
     ) -> Result<Vec<Target>, Refusal> {
-        let mut body = payload::body(request.call)?;
+        let mut body: Object<'_> = payload::parse(request.call)?;
         let json = body.remove("Targets").map_or("[]", RawValue::get);
         if let Some(name) = body.keys().find(|name| !name.contains('@')) {
             return Err(Refusal::payload(format_args!("'{name}' is not a valid parameter.")));

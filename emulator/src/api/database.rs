@@ -1,21 +1,30 @@
 //! The tables of an environment, and transactions across them.
 
-use super::{Refusal, Table, row::Shape, standard, store::Store};
+use super::{Refusal, Table, operations::Handler, row::Shape, standard, store::Store};
 use crate::wire;
 use serde_json::Value;
+use std::collections::HashMap;
 use uuid::Uuid;
 
 pub(crate) struct Database {
     pub(crate) organization: Uuid,
     pub(super) business_unit: Uuid,
     pub(super) stores: Vec<Store>,
+    /// Custom actions and functions, by name.
+    pub(crate) operations: HashMap<String, Handler>,
     pub(super) rng: fastrand::Rng,
 }
 
 impl Database {
     pub(crate) fn new(mut rng: fastrand::Rng) -> Self {
         let (organization, business_unit) = (wire::new_id(&mut rng), wire::new_id(&mut rng));
-        let mut database = Self { organization, business_unit, stores: Vec::new(), rng };
+        let mut database = Self {
+            organization,
+            business_unit,
+            stores: Vec::new(),
+            operations: HashMap::new(),
+            rng,
+        };
         standard::tables().into_iter().for_each(|table| database.add(table));
         database
     }

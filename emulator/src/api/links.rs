@@ -148,7 +148,7 @@ impl Database {
 }
 
 fn odata_id(request: &Request<'_>) -> Result<String, Refusal> {
-    let body = payload::body(request.call)?;
+    let body: payload::Object<'_> = payload::parse(request.call)?;
     let url = payload::text(&body, "@odata.id")?;
     // A context URL gives a relative one its base.
     match url {

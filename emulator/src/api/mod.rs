@@ -1,12 +1,14 @@
 //! The Web API: routes a request to a table, and shapes the answer.
 
 mod bulk;
+mod bulk_delete;
 mod cell;
 mod database;
 mod decimal;
 mod key;
 mod links;
 mod metadata;
+mod operations;
 mod payload;
 mod query;
 mod refusal;

@@ -8,20 +8,17 @@ use super::{
     schema::{CREATED_BY, CREATED_ON_BEHALF_BY},
 };
 use crate::Call;
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use std::collections::BTreeMap;
 
 /// Values stay as text until their column's type is known, so that decimals stay exact.
 pub(super) type Object<'a> = BTreeMap<String, &'a RawValue>;
 
-pub(super) fn body(call: &Call) -> Result<Object<'_>, Refusal> {
-    serde_json::from_slice(json_bytes(call)?).map_err(Refusal::payload)
-}
-
-pub(super) fn json_bytes(call: &Call) -> Result<&[u8], Refusal> {
+pub(super) fn parse<'a, T: Deserialize<'a>>(call: &'a Call) -> Result<T, Refusal> {
     let content_type = call.header("content-type").unwrap_or_default();
     match content_type.to_ascii_lowercase().starts_with("application/json") {
-        true => Ok(&call.body),
+        true => serde_json::from_slice(&call.body).map_err(Refusal::payload),
         false => Err(Refusal::media_type(content_type)),
     }
 }

@@ -62,6 +62,16 @@ impl Refusal {
         Self::new(StatusCode::NOT_FOUND, "0x80060888", message)
     }
 
+    pub(super) fn invalid_xml() -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "0x80040201", "Invalid XML.".into())
+    }
+
+    pub(super) fn no_attribute(table: &Table, name: &str) -> Self {
+        let table = &table.logical_name;
+        let message = format!("'{table}' entity doesn't contain attribute with Name = '{name}'.");
+        Self::new(StatusCode::BAD_REQUEST, "0x80041103", message)
+    }
+
     pub(super) fn too_many_conditions() -> Self {
         let message = "Number of conditions in query exceeded maximum limit.";
         Self::new(StatusCode::BAD_REQUEST, "0x8004430c", message.into())

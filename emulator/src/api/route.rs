@@ -39,6 +39,10 @@ impl Database {
         let first = Segment::parse(request.dereference(segments.next().unwrap_or_default())?)?;
         let rest = segments.map(Segment::parse).collect::<Result<Vec<_>, _>>()?;
         match (first.name, &rest[..]) {
+            (name, []) if let Some(handler) = self.operations.get(name) => {
+                request.invoke(handler, first, None)
+            }
+            ("BulkDelete", []) => self.bulk_delete(request),
             ("WhoAmI", []) => self.who_am_i(request),
             ("EntityDefinitions", _) => self.entity_definitions(request, first.arguments, &rest),
             ("sdkmessagefilters", []) if first.arguments.is_none() => self.message_filters(request),
@@ -61,6 +65,13 @@ impl Database {
             (key, []) => self.serve_rows(request, set, key.zip(first.arguments)),
             (Some(key), [navigation, Segment { name: "$ref", arguments: None }]) => {
                 self.serve_link(request, set, &key, *navigation)
+            }
+            (key, [operation])
+                if let Some(name) = operation.name.strip_prefix(NAMESPACE)
+                    && let Some(handler) = self.operations.get(name) =>
+            {
+                let target = key.map(|key| self.stores[set].get(&key)).transpose()?;
+                request.invoke(handler, *operation, target.map(|(row, _)| row.id))
             }
             (None, [Segment { name, arguments: None }])
                 if let Some(message) = name.strip_prefix(NAMESPACE).and_then(Message::named) =>

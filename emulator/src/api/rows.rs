@@ -24,6 +24,11 @@ impl Database {
         key: Option<(Key, &str)>,
     ) -> Answer {
         let store = &self.stores[set];
+        if let (&Method::GET, None, Some(xml)) =
+            (&request.call.method, &key, request.parameters.get("fetchXml"))
+        {
+            return request.fetch(store, xml);
+        }
         let query = Query::parse(&request.parameters, &store.table)?;
         match (&request.call.method, key) {
             (&Method::GET, None) => Ok(request.list(store, &query)),
@@ -47,7 +52,7 @@ impl Database {
         key: Option<(Key, &str)>,
         query: &Query,
     ) -> Answer {
-        let values = self.decode(request, set, &payload::body(request.call)?)?;
+        let values = self.decode(request, set, &payload::parse(request.call)?)?;
         let store = &mut self.stores[set];
         let alternate = key.as_ref().filter(|(key, _)| matches!(key, Key::Alternate(_)));
         let alternate = alternate.map(|(_, text)| format!("{}({text})", store.table.entity_set));

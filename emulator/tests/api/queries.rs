@@ -1,6 +1,6 @@
 //! OData queries.
 
-use crate::support::{API, Client};
+use crate::support::{API, Client, encode};
 use serde_json::{Value, json};
 
 #[tokio::test(start_paused = true)]
@@ -64,6 +64,12 @@ async fn no_url_makes_it_panic() {
         "$skiptoken=",
         "$top=",
         "1",
+        "not ",
+        " or ",
+        "contains(",
+        "@a",
+        "[",
+        "fetchXml=",
     ];
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..3000 {
@@ -72,5 +78,40 @@ async fn no_url_makes_it_panic() {
             [200, 400, 404, 501].contains(&client.get(&format!("accounts{tail}")).await.status),
             "{tail}"
         );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn filters_combine_as_in_sql() {
+    let client = Client::with_accounts().await;
+    let get = async |filter: &str| {
+        let filter = encode(&filter.replace('#', "numberofemployees"));
+        client.get(&format!("accounts?$filter={filter}&@name='b'&@two=2")).await
+    };
+    for (filter, names) in [
+        ("# eq 1 or # gt 2 and name ne 'a'", "ac%d<&"),
+        ("(# eq 1 or # gt 2) and name ne 'a'", "c%d<&"),
+        ("not (# le @two)", "c%d<&"),
+        ("# eq @unset or name eq @name", "Be"),
+        ("not(# ne null)", "e"),
+        ("contains(name,'<') or startswith(name, @name)", "Bd<&"),
+        ("endswith(name,'[%]')", "c%"),
+        ("not startswith(name,'[a-c]') and not contains(name,'__')", "e"),
+        ("name eq 'or (''x'')'", ""),
+    ] {
+        assert_eq!(get(filter).await.names(), names, "{filter}");
+    }
+    for (filter, status) in [
+        ("(# eq 1", 400),
+        ("# eq 1 or", 400),
+        ("not # eq 1", 400),
+        ("contains(#,'1')", 400),
+        (&"(".repeat(9000), 400),
+        (&"not ".repeat(7000), 400),
+        (&["# eq 1"; 501].join(" or "), 400),
+        ("name eq description", 501),
+        ("Microsoft.Dynamics.CRM.Today(PropertyName='name')", 501),
+    ] {
+        assert_eq!(get(filter).await.status, status, "{filter:.60}");
     }
 }

@@ -3,7 +3,7 @@
 use dataverse_emulator::{AppUser, Column, Emulator, Table};
 use http::{HeaderMap, Request};
 use http_body_util::BodyExt;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tower::ServiceExt;
 
 pub(crate) const API: &str = "https://dataverse.test/api/data/v9.2/";
@@ -70,6 +70,17 @@ impl Client {
         self.send(&format!("POST {url}"), &[], body).await
     }
 
+    /// Has the accounts `a`, `B`, `c%`, `d<&` and `e`. The first four have
+    /// 1 to 4 employees.
+    pub(crate) async fn with_accounts() -> Self {
+        let client = Self::new();
+        for (number, name) in (1..).zip(["a", "B", "c%", "d<&", "e"]) {
+            let row = json!({"name": name, "numberofemployees": (number < 5).then_some(number)});
+            client.post("accounts", row).await;
+        }
+        client
+    }
+
     /// One column of every row of a set.
     pub(crate) fn column(&self, set: &str, column: &str) -> Value {
         self.emulator.rows(set).iter().map(|row| row[column].clone()).collect()
@@ -78,6 +89,10 @@ impl Client {
     pub(crate) async fn get(&self, url: &str) -> Answer {
         self.send(&format!("GET {url}"), &[], Value::Null).await
     }
+}
+
+pub(crate) fn encode(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }
 
 impl Answer {

@@ -85,12 +85,15 @@ impl<'a> Parser<'a> {
         if self.table.find(self.peek().0).is_ok() && !self.table.is_metadata {
             return Err(Refusal::not_emulated("comparing two columns"));
         }
-        match self.literal(kind)? {
-            value if operator == "eq" && self.table.is_metadata => {
-                Ok(Filter::Column(column, Test::Exactly(value)))
+        let test = match (operator, self.literal(kind)?) {
+            ("eq", Cell::Null) => Test::Null,
+            ("ne", Cell::Null) => return Ok(Filter::Column(column, Test::Null).negated()),
+            ("eq", value) if self.table.is_metadata => Test::Exactly(value),
+            (_, value) => {
+                Test::Compare(Filter::ordering(operator).ok_or_else(Refusal::syntax)?, value)
             }
-            value => Filter::comparison(column, operator, value).ok_or_else(Refusal::syntax),
-        }
+        };
+        Ok(Filter::Column(column, test))
     }
 
     fn column(&self, name: &str) -> Result<(usize, Column), Refusal> {

@@ -18,6 +18,7 @@ pub(super) enum Filter {
 pub(super) enum Test {
     Null,
     Compare(fn(Ordering) -> bool, Cell),
+    In(Vec<Cell>),
     /// Equal to the letter, as names in metadata must be.
     Exactly(Cell),
     Like(Pattern),
@@ -31,10 +32,8 @@ impl Default for Filter {
 
 impl Filter {
     /// `None` if `operator` is not one of the six that OData and FetchXML share.
-    pub(super) fn comparison(column: usize, operator: &str, value: Cell) -> Option<Self> {
-        let holds = match operator {
-            "eq" if value.is_null() => return Some(Self::Column(column, Test::Null)),
-            "ne" if value.is_null() => return Some(Self::Column(column, Test::Null).negated()),
+    pub(super) fn ordering(operator: &str) -> Option<fn(Ordering) -> bool> {
+        Some(match operator {
             "eq" => Ordering::is_eq,
             "ne" => Ordering::is_ne,
             "gt" => Ordering::is_gt,
@@ -42,8 +41,7 @@ impl Filter {
             "lt" => Ordering::is_lt,
             "le" => Ordering::is_le,
             _ => return None,
-        };
-        Some(Self::Column(column, Test::Compare(holds, value)))
+        })
     }
 
     pub(super) fn negated(self) -> Self {
@@ -57,7 +55,7 @@ impl Filter {
         }
     }
 
-    fn conditions(&self) -> usize {
+    pub(super) fn conditions(&self) -> usize {
         match self {
             Self::All(filters) | Self::Any(filters) => filters.iter().map(Self::conditions).sum(),
             Self::Not(filter) => filter.conditions(),
@@ -96,6 +94,7 @@ impl Test {
             (Self::Null, _) => cell.is_null(),
             (_, Cell::Null) | (Self::Compare(_, Cell::Null), _) => return Truth::Unknown,
             (Self::Compare(holds, value), _) => holds(cell.compare(value)),
+            (Self::In(values), _) => values.iter().any(|value| cell.compare(value).is_eq()),
             (Self::Exactly(value), _) => cell.is(value),
             (Self::Like(pattern), _) => cell.text().is_some_and(|text| pattern.matches(text)),
         };

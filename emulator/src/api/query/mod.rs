@@ -2,6 +2,7 @@
 
 mod cookie;
 mod expression;
+mod fetch;
 mod filter;
 mod like;
 mod page;
@@ -46,7 +47,7 @@ impl Query {
                     query.selection.after = Some(last);
                 }
                 "$skip" => return Err(Refusal::bad_request("Skip Clause is not supported in CRM")),
-                "$expand" | "$apply" | "$deltatoken" | "fetchXml" | "savedQuery" | "userQuery" => {
+                "$expand" | "$apply" | "$deltatoken" | "savedQuery" | "userQuery" => {
                     return Err(Refusal::not_emulated(name));
                 }
                 _ if name.starts_with('$') => {
