@@ -54,7 +54,8 @@
 //!
 //! | Feature | Adds | Default |
 //! |---|---|---|
-//! | `client` | `Dataverse` and `Config`; turns on the next three | yes |
+//! | `client` | `Dataverse` and `Config`; turns on the next four | yes |
+//! | `api` | the typed client and the bulk writer | yes |
 //! | `azure` | `Credential`, on azure_identity | yes |
 //! | `transport` | `Https`, on hyper and rustls | yes |
 //! | `metrics` | `MetricsLayer`, on OpenTelemetry | yes |
@@ -63,6 +64,10 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "api")]
+pub mod api;
+#[cfg(feature = "api")]
+pub mod bulk;
 #[cfg(feature = "client")]
 mod client;
 #[cfg(feature = "client")]
@@ -75,6 +80,8 @@ mod credential;
 mod https;
 #[cfg(feature = "reqwest")]
 pub mod middleware;
+#[cfg(feature = "api")]
+mod odata;
 
 #[cfg(feature = "azure")]
 pub use credential::Credential;

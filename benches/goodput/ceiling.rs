@@ -1,12 +1,26 @@
 //! The rate of a client that knows everything, exceeds no limit, and keeps to the automatic size.
 
 use crate::cell::Cell;
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Duration};
 
 const STEP_S: f64 = 0.01;
+const ROWS_IN_FIVE_SECONDS: usize = 231;
 
 /// Treats calls as a fluid, which is sent as fast as the backend and both windows allow.
 pub(crate) fn calls_per_s(cell: &Cell) -> f64 {
+    let (cell, rows) = cell.in_calls_of(Some(ROWS_IN_FIVE_SECONDS));
+    rows * of_calls(&cell)
+}
+
+/// The same for a client that batches, so that neither requests nor round trips count.
+pub(crate) fn with_batches(cell: &Cell) -> f64 {
+    let mut batched = cell.clone();
+    batched.cost.service += Duration::from_millis(1);
+    (batched.profile.requests, batched.profile.rtt) = (u32::MAX as usize, Duration::ZERO);
+    calls_per_s(&batched)
+}
+
+fn of_calls(cell: &Cell) -> f64 {
     let profile = &cell.profile;
     let per_identity = profile.hint.clamp(32, 52).min(profile.concurrent * profile.servers);
     let budgets = (cell.identities as f64 - cell.outside) * profile.servers as f64;

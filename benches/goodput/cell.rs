@@ -5,14 +5,21 @@ use std::time::Duration;
 use tower::BoxError;
 
 /// The name, the number of calls, the cost of each, and whether they write.
-const WORKLOADS: [(&str, usize, Cost, bool); 6] = [
+const WORKLOADS: [(&str, usize, Cost, bool); 7] = [
     ("burst", 5_000, Cost::WRITE, true),
     ("writes", 100_000, Cost::WRITE, true),
     ("lookups", 100_000, Cost::LOOKUP, false),
     ("reports", 1_000, Cost::REPORT, false),
     ("bulk", 6_000, Cost::millis(2900), true),
     ("mixed", 6_000, Cost::millis(2900), true),
+    ("rows", 600_000, Cost::millis(2900), true),
 ];
+
+/// Random cells are drawn from this many of those.
+const RANDOM_WORKLOADS: usize = 6;
+
+/// The rows in one of the peers' ready-made calls.
+const ROWS_A_CALL: usize = 100;
 
 #[derive(Clone)]
 pub(crate) struct Cell {
@@ -62,7 +69,7 @@ impl Cell {
 
     pub(crate) fn random(seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut cell = Self::table().swap_remove(rng.usize(..WORKLOADS.len()));
+        let mut cell = Self::table().swap_remove(rng.usize(..RANDOM_WORKLOADS));
         cell.profile_name = format!("random{seed}");
         let servers = rng.choice([1, 1, 2, 4, 8, 15]).unwrap();
         let service_ms = cell.cost.service.as_millis() as u64 * rng.u64(50..=200) / 100;
@@ -91,6 +98,24 @@ impl Cell {
 
     pub(crate) fn has_live_reads(&self) -> bool {
         self.workload == "mixed"
+    }
+
+    pub(crate) fn counts_rows(&self) -> bool {
+        self.workload == "rows"
+    }
+
+    /// The same work as calls of this many rows, if it is counted in rows; and the rows in each.
+    pub(crate) fn in_calls_of(&self, rows: Option<usize>) -> (Self, f64) {
+        if !self.counts_rows() {
+            return (self.clone(), 1.0);
+        }
+        let rows = rows.unwrap_or(ROWS_A_CALL);
+        let service = self.cost.service.mul_f64((1.3 + 0.016 * rows as f64) / 2.9);
+        let cost = Cost { service, ..self.cost };
+        (
+            Self { workload: "bulk", calls: self.calls.div_ceil(rows), cost, ..self.clone() },
+            rows as f64,
+        )
     }
 
     /// The cost of a call, when this many have been served.

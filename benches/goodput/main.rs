@@ -68,7 +68,8 @@ fn main() -> Result<(), BoxError> {
     let policies = if options.policy.is_empty() { &Policy::ALL[..] } else { &options.policy };
 
     if !options.json {
-        let names: String = policies.iter().map(|policy| format!("{:>8}", policy.name())).collect();
+        let names: String =
+            policies.iter().map(|policy| format!(" {:>7}", policy.name())).collect();
         println!("{:<20}{names} ceiling  (calls a second, emulator figures)", "cell");
     }
     in_parallel(
@@ -108,6 +109,7 @@ fn to_json(cell: &Cell, report: &Report) -> serde_json::Value {
         "policy": report.policy.name(),
         "calls_per_s": report.calls_per_s,
         "ceiling": ceiling::calls_per_s(cell),
+        "ceiling_with_batch": ceiling::with_batches(cell),
         "failed": report.failed,
         "refused": report.refused,
         "refused_concurrency": report.refused_concurrency,
@@ -127,8 +129,16 @@ fn to_row(cell: &Cell, reports: &[Report]) -> String {
     let rates: String = reports.iter().map(|report| figure(report.calls_per_s)).collect();
     let mut row = format!("{:<20}{rates}{}", cell.name(), figure(ceiling));
 
-    if let Some(ours) = reports.iter().find(|report| report.policy == Policy::Ours) {
-        row += &format!("  ours: {:.0}% of ceiling", 100.0 * ours.calls_per_s / ceiling);
+    for ours in
+        reports.iter().filter(|report| matches!(report.policy, Policy::Ours | Policy::OursBatch))
+    {
+        let ceiling =
+            if ours.policy == Policy::Ours { ceiling } else { ceiling::with_batches(cell) };
+        row += &format!(
+            "\n  {}: {:.0}% of its ceiling",
+            ours.policy.name(),
+            100.0 * ours.calls_per_s / ceiling
+        );
         let peers = reports.iter().filter(|report| report.policy.is_peer());
         if let Some(best) = peers.map(|report| report.calls_per_s).reduce(f64::max) {
             row += &format!(", {:.2}x best peer", ours.calls_per_s / best);

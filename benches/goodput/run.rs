@@ -5,7 +5,10 @@ use crate::{
     cell::Cell,
 };
 use dataverse_emulator::{AppUser, Cost, Emulator};
-use dataverse_tower::{Dataverse, Priority, Transport};
+use dataverse_tower::{
+    BatchLayer, Dataverse, Priority, Transport,
+    bulk::{Mode, Row, Status},
+};
 use futures_util::{StreamExt, future::join_all, stream};
 use http::{HeaderValue, Request};
 use std::{
@@ -31,19 +34,20 @@ pub(crate) enum Policy {
     Ppds,
     Tuned,
     Ours,
+    OursBatch,
 }
 
 impl Policy {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Sdk, Self::Pool, Self::Recipe, Self::Ppds, Self::Tuned, Self::Ours];
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Sdk, Self::Pool, Self::Recipe, Self::Ppds, Self::Tuned, Self::Ours, Self::OursBatch];
 
     pub(crate) fn name(self) -> &'static str {
-        ["sdk", "pool", "recipe", "ppds", "tuned", "ours"][self as usize]
+        ["sdk", "pool", "recipe", "ppds", "tuned", "ours", "ours-batch"][self as usize]
     }
 
     /// `tuned` is chosen after the fact, so no user has it.
     pub(crate) fn is_peer(self) -> bool {
-        !matches!(self, Self::Tuned | Self::Ours)
+        !matches!(self, Self::Tuned | Self::Ours | Self::OursBatch)
     }
 }
 
@@ -77,17 +81,16 @@ pub(crate) fn run(cell: &Cell, policy: Policy) -> Report {
         Policy::Tuned => {
             [4, 8, 16, 32, 48].map(|per_identity| Some(Rules::Ppds { per_identity })).into()
         }
-        Policy::Ours => vec![None],
+        Policy::Ours | Policy::OursBatch => vec![None],
     };
     let reports = variants.into_iter().map(|rules| {
         fastrand::seed(cell.seed);
+        let (cell, rows) =
+            if rules.is_some() { cell.in_calls_of(None) } else { (cell.clone(), 1.0) };
         let mut runtime = tokio::runtime::Builder::new_current_thread();
-        runtime
-            .enable_time()
-            .start_paused(true)
-            .build()
-            .unwrap()
-            .block_on(simulate(cell, policy, rules))
+        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+        let report = runtime.block_on(simulate(&cell, policy, rules));
+        Report { calls_per_s: report.calls_per_s * rows, ..report }
     });
     reports.max_by(|a, b| a.calls_per_s.total_cmp(&b.calls_per_s)).unwrap()
 }
@@ -99,12 +102,15 @@ enum Client {
 
 impl Client {
     /// The recommended stack with its defaults, signing in as it would anywhere.
-    fn ours(emulator: &Emulator, users: &[AppUser]) -> Self {
+    fn ours(emulator: &Emulator, users: &[AppUser], policy: Policy) -> Self {
         let url = emulator.url();
         let mut builder =
             Dataverse::builder().transport(Transport::new(emulator.clone())).authority_host(&url);
         for (number, user) in users.iter().enumerate() {
             builder = builder.connection_string(&number.to_string(), &user.connection_string(&url));
+        }
+        if policy == Policy::OursBatch {
+            builder = builder.batch(BatchLayer::new());
         }
         Self::Ours(builder.build().unwrap())
     }
@@ -140,13 +146,19 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
             Cost { service: Duration::from_micros(micros.parse().unwrap()), charged: 1.0 }
         }
         None if call.uri.path().ends_with("WhoAmI") => Cost::LOOKUP,
+        None if costs.counts_rows() => {
+            let own = Cost::of(call);
+            let cost =
+                costs.cost_after(served.fetch_add(rows_costing(own), Ordering::Relaxed) as f64);
+            Cost { service: own.service.mul_f64(cost.service.as_secs_f64() / 2.9), ..cost }
+        }
         None => costs.cost_after(served.fetch_add(1, Ordering::Relaxed) as f64),
     });
     let outsider = (cell.outside > 0.0)
         .then(|| tokio::spawn(spend_outside(cell.clone(), emulator.clone(), tokens[0].clone())));
     let client = match rules {
         Some(rules) => Client::Baseline(Baseline::new(rules, &emulator, tokens)),
-        None => Client::ours(&emulator, &users),
+        None => Client::ours(&emulator, &users, policy),
     };
 
     let started = Instant::now();
@@ -175,8 +187,15 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
             if succeeded { (started.elapsed() - due).as_secs_f64() } else { f64::INFINITY },
         )
     });
-    let (ends, live) =
-        tokio::join!(work.buffer_unordered(OUTSTANDING).collect::<Vec<_>>(), join_all(live));
+    let work = async {
+        match &client {
+            Client::Ours(dataverse) if cell.counts_rows() => {
+                write_rows(dataverse, cell.calls, started).await
+            }
+            _ => work.buffer_unordered(OUTSTANDING).collect().await,
+        }
+    };
+    let (ends, live) = tokio::join!(work, join_all(live));
     outsider.inspect(|outsider| outsider.abort());
 
     let successes: Vec<_> =
@@ -192,6 +211,19 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
         successes,
         live,
     }
+}
+
+/// Returns whether each row was written, and when.
+async fn write_rows(dataverse: &Dataverse, rows: usize, started: Instant) -> Vec<(bool, f64)> {
+    let row = |n| Row::new(&serde_json::json!({ "name": format!("Customer {n}") })).source_key(n);
+    let writer = dataverse.client().bulk("accounts", Mode::Create).job_id("benchmark");
+    let job = writer.write(stream::iter(0..rows).map(row)).await.unwrap();
+    let is_written = |status| matches!(status, Status::Written { .. });
+    job.map(|outcome| (is_written(outcome.status), started.elapsed().as_secs_f64())).collect().await
+}
+
+fn rows_costing(cost: Cost) -> usize {
+    (cost.service.as_millis() as usize).checked_sub(1300).map_or(1, |rest| rest / 16)
 }
 
 /// Another client of the first identity, which spends its share of both budgets at an even pace.

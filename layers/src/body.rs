@@ -1,5 +1,5 @@
 use crate::{Error, admission::Claim};
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
@@ -8,7 +8,7 @@ use std::{
     any::Any,
     fmt, mem,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 use tower::BoxError;
 
@@ -77,7 +77,7 @@ impl Body {
     }
 
     /// Takes the next piece of data. Trailers and errors are left for the real reader.
-    pub(crate) fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
+    fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Bytes>> {
         use http_body::Body as _;
         let end = match ready!(Pin::new(&mut *self).poll_frame(cx)) {
             None => return Poll::Ready(None),
@@ -93,6 +93,40 @@ impl Body {
 
     pub(crate) async fn next_data(&mut self) -> Option<Bytes> {
         std::future::poll_fn(|cx| self.poll_data(cx)).await
+    }
+
+    /// Reads until `limit` bytes are in the prefix or the data ends, and returns the prefix. What
+    /// has been read stays in the body, even if this is cancelled.
+    pub(crate) async fn buffer(&mut self, limit: usize) -> Bytes {
+        struct Reading<'a>(&'a mut Body, BytesMut);
+        impl Drop for Reading<'_> {
+            fn drop(&mut self) {
+                self.0.unread(mem::take(&mut self.1).freeze());
+            }
+        }
+        self.buffer_if_ready();
+        if self.is_streaming() && self.prefix.len() < limit {
+            let mut reading = Reading(self, BytesMut::new());
+            while reading.1.len() < limit {
+                let Some(data) = reading.0.next_data().await else { break };
+                reading.1.extend_from_slice(&data);
+            }
+        }
+        self.prefix.clone()
+    }
+
+    /// Takes in the first piece if it is there already. For most bodies that is all there is.
+    pub(crate) fn buffer_if_ready(&mut self) {
+        if self.is_streaming()
+            && let Poll::Ready(Some(data)) = self.poll_data(&mut Context::from_waker(Waker::noop()))
+        {
+            self.unread(data);
+        }
+    }
+
+    /// Ends the body after its prefix.
+    pub(crate) fn cut_short(&mut self, error: Error) {
+        self.end_with(Err(error));
     }
 
     /// Whether some of the body has yet to be read from its source.

@@ -169,16 +169,36 @@ impl Transport {
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<BoxError>,
     {
-        Self(Arc::new(move |request| {
-            let response = service.clone().oneshot(request);
-            Box::pin(async { Ok(response.await.map_err(Error::from_inner)?.map(Body::new)) })
-        }))
+        Self(Arc::new(move |request| exchange(service.clone(), request)))
+    }
+
+    /// For a service that is not `Sync`.
+    pub(crate) fn from_unsync<S, B>(service: S) -> Self
+    where
+        S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
+        S::Future: Send,
+        S::Error: Into<BoxError>,
+        B: http_body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<BoxError>,
+    {
+        let service = parking_lot::Mutex::new(service);
+        Self(Arc::new(move |request| exchange(service.lock().clone(), request)))
     }
 
     /// Calls the service.
     pub fn send(&self, request: Request<Body>) -> <Self as Service<Request<Body>>>::Future {
         (self.0)(request)
     }
+}
+
+fn exchange<S, B>(service: S, request: Request<Body>) -> Exchange
+where
+    S: Service<Request<Body>, Response = Response<B>, Future: Send> + Send + 'static,
+    S::Error: Into<BoxError>,
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let response = service.oneshot(request);
+    Box::pin(async { Ok(response.await.map_err(Error::from_inner)?.map(Body::new)) })
 }
 
 impl Service<Request<Body>> for Transport {

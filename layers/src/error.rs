@@ -118,6 +118,12 @@ impl Error {
         Self::unknown(ErrorKind::Body, "the body could not be read").caused_by(error)
     }
 
+    /// One more account of the same failure, for another of the requests that it struck.
+    pub(crate) fn copy_of(error: &Arc<Self>) -> Self {
+        Self::new(error.0.kind, error.0.delivery, error.0.message.clone())
+            .caused_by(error.clone().into())
+    }
+
     fn new(kind: ErrorKind, delivery: Delivery, message: Cow<'static, str>) -> Self {
         Self(Box::new(Inner {
             kind,

@@ -1,7 +1,7 @@
 //! What a caller can say about one request, by putting a value in its extensions.
 
 use parking_lot::Mutex;
-use std::{borrow::Cow, hash::Hash, sync::Arc, time::Duration};
+use std::{borrow::Cow, fmt, hash::Hash, sync::Arc, time::Duration};
 
 /// How urgent a request is. A request without one is `Normal`.
 ///
@@ -64,8 +64,8 @@ impl WaitLimit {
         }
     }
 
-    /// The limit that holds for a request when its stack sets none.
-    pub(crate) fn of(extensions: &http::Extensions) -> Self {
+    /// The limit that holds for a request with these extensions, when its stack sets none.
+    pub fn of(extensions: &http::Extensions) -> Self {
         let priority = extensions.get().copied().unwrap_or_default();
         (extensions.get().copied()).unwrap_or_else(|| Self::default_for(priority))
     }
@@ -82,6 +82,29 @@ pub struct Idempotent;
 /// slot would block the requests behind them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HoldSlot;
+
+/// Calls a function each time the request is admitted, in the task that is about to send it.
+///
+/// A producer can use it to keep a few requests waiting, whatever the concurrency limit is.
+#[derive(Clone)]
+pub struct OnAdmit(Arc<dyn Fn() + Send + Sync>);
+
+impl OnAdmit {
+    /// A hook that calls `f`.
+    pub fn new(f: impl Fn() + Send + Sync + 'static) -> Self {
+        Self(Arc::new(f))
+    }
+
+    pub(crate) fn call(&self) {
+        (self.0)();
+    }
+}
+
+impl fmt::Debug for OnAdmit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("OnAdmit").finish_non_exhaustive()
+    }
+}
 
 /// Names a request in metrics and spans. Use a small, fixed set of names. The default is the HTTP
 /// method.

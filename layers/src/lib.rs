@@ -8,6 +8,7 @@
 //! | `MetricsLayer` | OpenTelemetry metrics and a span per call |
 //! | [`RequestIdLayer`] | ids for Microsoft support |
 //! | [`ThrottleRetryLayer`] | replays what is safe to replay |
+//! | [`BatchLayer`] | packs waiting requests into `$batch` calls |
 //! | [`IdentityBalancerLayer`] | one queue; chooses the identity at dispatch |
 //! | [`CircuitBreakerLayer`] | holds back identities that keep failing |
 //! | [`ConcurrencyLimitLayer`] | calls in flight per identity |
@@ -26,6 +27,7 @@
 pub mod affinity;
 pub mod auth;
 pub mod balance;
+pub mod batch;
 pub mod breaker;
 pub mod budget;
 pub mod classify;
@@ -55,13 +57,14 @@ pub use {
     environment::{Environment, Origin, Transport},
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        FairnessKey, HoldSlot, Idempotent, Lease, Operation, Pinned, Priority, WaitLimit,
+        FairnessKey, HoldSlot, Idempotent, Lease, OnAdmit, Operation, Pinned, Priority, WaitLimit,
     },
     receipt::Receipt,
 };
 #[doc(inline)]
 pub use {
     affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
-    breaker::CircuitBreakerLayer, budget::BudgetLayer, limit::ConcurrencyLimitLayer, pool::Pool,
-    request_id::RequestIdLayer, retry::ThrottleRetryLayer,
+    batch::BatchLayer, breaker::CircuitBreakerLayer, budget::BudgetLayer,
+    limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
+    retry::ThrottleRetryLayer,
 };

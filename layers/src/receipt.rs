@@ -34,9 +34,10 @@ pub(crate) struct Setback {
     pub(crate) pool: Pool,
     pub(crate) call: CallId,
     pub(crate) wait_limit: WaitLimit,
-
     /// The pool has never had an answer, so its settings may be wrong.
     pub(crate) unproven: bool,
+    /// It was the batch that failed, and the retry budget has paid for replaying its parts.
+    pub(crate) lost_with_batch: bool,
 }
 
 impl Receipt {
@@ -53,6 +54,12 @@ impl Receipt {
     /// The time spent waiting for admission and backing off, over all attempts.
     pub fn waited(&self) -> Duration {
         self.waited
+    }
+
+    /// Whether the reply, or a part of it, made the pool pause the identity.
+    pub fn has_paused(&self) -> bool {
+        let pauses = matches!(self.verdict, Some(Verdict::Throttled(t)) if t.pauses_identity());
+        pauses && self.setback.is_some()
     }
 
     /// The `x-ms-client-request-id` of every attempt, which Microsoft support asks for.

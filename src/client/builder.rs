@@ -1,31 +1,19 @@
 use super::{Dataverse, Parts};
 use crate::{
-    BearerAuthLayer, Body, BudgetLayer, CircuitBreakerLayer, ConcurrencyLimitLayer, Config,
-    ConfigError, ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer, Origin,
-    Pool, RequestIdLayer, StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
+    BatchLayer, BearerAuthLayer, Body, BudgetLayer, CircuitBreakerLayer, ConcurrencyLimitLayer,
+    Config, ConfigError, ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer,
+    Origin, Pool, RequestIdLayer, StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
+    api::Client,
     auth::TokenSource,
     balance::{IdentityBalancerBuilder, LeastLoaded, Strategy},
     budget::Budget,
     limit::{Auto, Sizing},
 };
-use http::{HeaderName, HeaderValue, Request};
+use http::Request;
 use opentelemetry::metrics::Meter;
 use std::{fmt, sync::Arc};
 use tower::ServiceBuilder;
 use tower_http::decompression::DecompressionLayer;
-
-/// What Microsoft asks every request to carry.
-static STANDARD_HEADERS: [(HeaderName, HeaderValue); 5] = [
-    header("accept", "application/json"),
-    header("odata-version", "4.0"),
-    header("odata-maxversion", "4.0"),
-    header("if-none-match", "null"),
-    header("user-agent", concat!("dataverse-tower/", env!("CARGO_PKG_VERSION"))),
-];
-
-const fn header(name: &'static str, value: &'static str) -> (HeaderName, HeaderValue) {
-    (HeaderName::from_static(name), HeaderValue::from_static(value))
-}
 
 type AddIdentity = Box<dyn FnOnce(&Pool) -> Result<(), ConfigError> + Send>;
 
@@ -43,6 +31,7 @@ pub struct Builder {
     balancer: IdentityBalancerBuilder,
     limit: Box<dyn Sizing>,
     budget: Budget,
+    batch: Option<BatchLayer>,
     keep_affinity: bool,
     first_mistake: Option<ConfigError>,
 }
@@ -143,6 +132,12 @@ impl Builder {
         Self { budget, ..self }
     }
 
+    /// Packs requests that are waiting anyway into `$batch` calls. It is off by default, since one
+    /// lost reply then leaves several writes unknown.
+    pub fn batch(self, batch: BatchLayer) -> Self {
+        Self { batch: Some(batch), ..self }
+    }
+
     /// Lets affinity cookies pass, for callers that keep cookies and need to stay on one server.
     pub fn keep_affinity(self) -> Self {
         Self { keep_affinity: true, ..self }
@@ -150,28 +145,30 @@ impl Builder {
 
     /// The stack. Nothing is sent until it is used.
     pub fn build(mut self) -> Result<Dataverse, ConfigError> {
-        let (pool, transport) = self.pool()?;
+        let (pool, environment) = self.pool()?;
         let meter = self.meter.unwrap_or_else(|| opentelemetry::global::meter("dataverse-tower"));
         let metrics = MetricsLayer::new(&meter);
         let limit = ConcurrencyLimitLayer::new(&pool, self.limit);
-        let wire = ServiceBuilder::new()
-            .map_request(add_standard_headers)
-            .layer(DecompressionLayer::new())
-            .service(transport);
-        let above = ServiceBuilder::new()
+        let stack = ServiceBuilder::new()
             .layer(metrics.clone())
             .layer(RequestIdLayer::new())
             .layer(self.retry)
+            .map_request(add_standard_headers)
+            .option_layer(self.batch)
             .layer(self.balancer.build(&pool))
             .layer(CircuitBreakerLayer::new(&pool))
             .layer(limit.clone())
             .layer(BudgetLayer::new(&pool, self.budget))
             .layer(BearerAuthLayer::new(&pool));
+        let wire = ServiceBuilder::new()
+            .layer(DecompressionLayer::new())
+            .service(environment.transport().clone());
         let stack = match self.keep_affinity {
-            true => Transport::new(above.service(wire)),
-            false => Transport::new(above.layer(StripAffinityLayer::new()).service(wire)),
+            true => Transport::new(stack.service(wire)),
+            false => Transport::new(stack.layer(StripAffinityLayer::new()).service(wire)),
         };
-        Ok(Dataverse(Arc::new(Parts { stack, pool, limit, metrics })))
+        let client = Client::new(environment.origin(), stack.clone());
+        Ok(Dataverse(Arc::new(Parts { stack, client, pool, limit, metrics })))
     }
 
     /// Only the pool, for a stack of your own.
@@ -179,21 +176,21 @@ impl Builder {
         self.pool().map(|(pool, _)| pool)
     }
 
-    fn pool(&mut self) -> Result<(Pool, Transport), ConfigError> {
+    fn pool(&mut self) -> Result<(Pool, Environment), ConfigError> {
         self.first_mistake.take().map_or(Ok(()), Err)?;
         let origin = (self.origin.take())
             .ok_or_else(|| ConfigError::new("no environment: give a URL or a connection string"))?;
         let transport = self.transport.take().map_or_else(|| self.https.clone().build(), Ok)?;
-        let mut environment = Environment::new(origin, transport.clone());
+        let mut environment = Environment::new(origin, transport);
         if let Some(authority) = self.authority.take() {
             environment = environment.with_authority(authority);
         }
-        let mut pool = Pool::for_environment(environment);
+        let mut pool = Pool::for_environment(environment.clone());
         if let Some(name) = &self.name {
             pool = pool.named(name);
         }
         self.identities.drain(..).try_for_each(|add| add(&pool))?;
-        Ok((pool, transport))
+        Ok((pool, environment))
     }
 
     fn add(self, name: &str, identity: &ConnectionString) -> Self {
@@ -228,9 +225,7 @@ impl Builder {
 }
 
 fn add_standard_headers(mut request: Request<Body>) -> Request<Body> {
-    for (name, value) in &STANDARD_HEADERS {
-        request.headers_mut().entry(name).or_insert_with(|| value.clone());
-    }
+    crate::odata::add_standard_headers(request.headers_mut());
     request
 }
 
@@ -248,6 +243,7 @@ impl Default for Builder {
             balancer: IdentityBalancerLayer::builder(LeastLoaded),
             limit: Box::new(Auto::new()),
             budget: Budget::learned(),
+            batch: None,
             keep_affinity: false,
             first_mistake: None,
         }

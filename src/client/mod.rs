@@ -6,7 +6,7 @@ pub use warm_up::{SignedIn, WarmUpError};
 
 use crate::{
     Body, ConcurrencyLimitLayer, Config, ConfigError, Error, MetricsLayer, Pool, Transport,
-    metrics::MetricsSnapshot,
+    api::Client, metrics::MetricsSnapshot,
 };
 use bytes::Bytes;
 use http::{Request, Response};
@@ -21,8 +21,8 @@ pub type ResponseFuture = <Transport as Service<Request<Body>>>::Future;
 
 /// The recommended stack, transport included. Clones are cheap and share everything.
 ///
-/// It is made of the public layers: metrics, request ids, retry, balancer, breaker, limit, budget,
-/// auth and affinity. Below them it adds the OData headers that a request lacks, and decompresses
+/// It is made of the public layers: metrics, request ids, retry, batch if that is turned on,
+/// balancer, breaker, limit, budget, auth and affinity. It also adds the OData headers that a request lacks, and decompresses
 /// responses. A request's URI is a path, or an absolute URL of the environment.
 ///
 /// ```
@@ -54,6 +54,7 @@ pub struct Dataverse(Arc<Parts>);
 #[derive(Debug)]
 struct Parts {
     stack: Transport,
+    client: Client,
     pool: Pool,
     limit: ConcurrencyLimitLayer,
     metrics: MetricsLayer,
@@ -77,6 +78,11 @@ impl Dataverse {
         B::Error: Into<BoxError>,
     {
         self.0.stack.send(request.map(Body::new))
+    }
+
+    /// The typed client, over this stack.
+    pub fn client(&self) -> Client {
+        self.0.client.clone()
     }
 
     /// The identities: to add, remove or report one, or to build another stack on them.

@@ -1,13 +1,13 @@
 //! Sends one attempt through reqwest, and gives a true account of whether it left.
 
 use super::Outcome;
-use crate::{Body, Error, Ticket};
+use crate::{Body, Error};
 use bytes::Bytes;
-use http::{Extensions, Request, Response};
+use http::{Request, Response};
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use reqwest::{ResponseBuilderExt, Url};
-use reqwest_middleware::Next;
+
 use std::{
     io,
     pin::Pin,
@@ -21,25 +21,26 @@ use std::{
 const REDIRECTED: &str = "reqwest followed a redirect of this write, which then failed; build the \
     client with redirect(Policy::none())";
 
-pub(super) async fn send(
+pub(super) async fn send<F>(
     attempt: Request<Body>,
-    extensions: &mut Extensions,
-    next: Next<'_>,
-) -> Outcome {
-    let (mut head, body) = attempt.into_parts();
+    run: impl FnOnce(reqwest::Request) -> F,
+) -> Outcome
+where
+    F: Future<Output = reqwest_middleware::Result<reqwest::Response>>,
+{
+    let (head, body) = attempt.into_parts();
     let is_write = !head.method.is_safe();
     let left = Arc::new(AtomicBool::new(false));
     let body = match body.as_bytes() {
         Some(bytes) if !is_write => reqwest::Body::from(bytes.clone()),
         _ => reqwest::Body::wrap(Watched { body, left: left.clone() }),
     };
-    // Middleware further down looks for the ticket there.
-    head.extensions.remove::<Ticket>().map(|ticket| extensions.insert(ticket));
+
     let attempt = reqwest::Request::try_from(Request::from_parts(head, body));
     let attempt = attempt.map_err(|error| Error::connect(error.without_url()))?;
     let url = attempt.url().clone();
 
-    let result = next.run(attempt, extensions).await;
+    let result = run(attempt).await;
     match result {
         Ok(response) if is_write && *response.url() != url && !response.status().is_success() => {
             Err(REDIRECTED.into())

@@ -31,7 +31,7 @@
 
 mod attempt;
 
-use crate::{Body, Error, Transport, affinity::CookieStoreBelow};
+use crate::{Body, Error, Ticket, Transport, affinity::CookieStoreBelow, batch::Alone};
 use attempt::{send, with_url};
 use bytes::Bytes;
 use http::{Extensions, Request, Response, header::COOKIE};
@@ -53,6 +53,7 @@ type Outcome = Result<Response<Body>, BoxError>;
 pub struct TowerMiddleware {
     stack: Transport,
     cookies: Option<Arc<dyn CookieStore>>,
+    can_batch: bool,
 }
 
 impl TowerMiddleware {
@@ -66,7 +67,25 @@ impl TowerMiddleware {
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<BoxError>,
     {
-        Self { stack: Transport::new(layers.layer(NextMiddleware)), cookies: None }
+        Self::with_batches(layers, None)
+    }
+
+    /// The same, for a stack with a [`BatchLayer`](crate::BatchLayer).
+    ///
+    /// A batch belongs to no one caller's middleware chain, so it is sent with `client`. Without
+    /// one, every request goes alone.
+    pub fn with_batches<L, B>(layers: L, client: impl Into<Option<reqwest::Client>>) -> Self
+    where
+        L: Layer<NextMiddleware>,
+        L::Service: Service<Request<Body>, Response = Response<B>> + Clone + Send + Sync + 'static,
+        <L::Service as Service<Request<Body>>>::Future: Send,
+        <L::Service as Service<Request<Body>>>::Error: Into<BoxError>,
+        B: http_body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<BoxError>,
+    {
+        let next = NextMiddleware { for_batches: client.into() };
+        let can_batch = next.for_batches.is_some();
+        Self { stack: Transport::new(layers.layer(next)), cookies: None, can_batch }
     }
 
     /// Shows the layers the cookies in `store`, which should be the client's `cookie_provider`.
@@ -96,14 +115,19 @@ impl Middleware for TowerMiddleware {
         request.extensions_mut().extend(extensions.clone());
         request.extensions_mut().insert(CookieStoreBelow);
         request.extensions_mut().insert(Caller(attempts));
+        if !self.can_batch {
+            request.extensions_mut().insert(Alone);
+        }
 
         // `next` is borrowed and the stack is `'static`, so attempts come back here to be sent.
         let send_attempts = async {
-            while let Some((attempt, mut reply)) = inbox.recv().await {
+            while let Some((mut attempt, mut reply)) = inbox.recv().await {
+                // Middleware further down looks for the ticket there.
+                attempt.extensions_mut().remove::<Ticket>().map(|ticket| extensions.insert(ticket));
                 tokio::select! {
                     biased;
                     () = reply.closed() => {}
-                    outcome = send(attempt, extensions, next.clone()) => drop(reply.send(outcome)),
+                    outcome = send(attempt, |request| next.clone().run(request, extensions)) => drop(reply.send(outcome)),
                 }
             }
             std::future::pending().await
@@ -113,7 +137,7 @@ impl Middleware for TowerMiddleware {
             response = self.stack.send(request) => response,
             never = send_attempts => never,
         };
-        extensions.remove::<crate::Ticket>();
+        extensions.remove::<Ticket>();
         let response = response.map_err(reqwest_middleware::Error::middleware)?;
         Ok(with_url(response, url).map(reqwest::Body::wrap).into())
     }
@@ -124,9 +148,10 @@ impl Middleware for TowerMiddleware {
 struct Caller(mpsc::UnboundedSender<(Request<Body>, oneshot::Sender<Outcome>)>);
 
 /// The innermost service of a [`TowerMiddleware`]: the rest of the middleware chain.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct NextMiddleware;
+#[derive(Clone, Debug)]
+pub struct NextMiddleware {
+    for_batches: Option<reqwest::Client>,
+}
 
 impl<B> Service<Request<B>> for NextMiddleware
 where
@@ -143,8 +168,13 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let mut request = request.map(Body::new);
+        let caller = request.extensions_mut().remove::<Caller>();
+        if let Some(client) = self.for_batches.clone().filter(|_| caller.is_none()) {
+            return Box::pin(send(request, move |request| async move {
+                Ok(client.execute(request).await?)
+            }));
+        }
         Box::pin(async move {
-            let caller = request.extensions_mut().remove::<Caller>();
             let (reply, outcome) = oneshot::channel();
             (caller.and_then(|caller| caller.0.send((request, reply)).ok())).ok_or_else(|| {
                 Error::connect("a layer dropped the request's extensions, or its caller left")

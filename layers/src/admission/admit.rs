@@ -1,13 +1,15 @@
 //! The future that takes one request through admission, sending and classification.
 
 use super::{
-    Claim, QueueHandle, Ticket,
+    Claim, QueueHandle, Settings, Ticket,
+    boarding::Reserved,
     call::Phase,
     claim::{Alarm, Watch},
     state::Ending,
 };
 use crate::{
-    Body, Delivery, Error, ErrorKind, HoldSlot, Receipt,
+    Body, Delivery, Error, ErrorKind, HoldSlot, OnAdmit, Receipt,
+    batch::multipart::{ReadParts, is_multipart},
     classify::{self, Classified, Signals, Verdict},
     environment::BoxFuture,
     handle::Handle,
@@ -55,6 +57,7 @@ struct Trip {
     target: Option<PathAndQuery>,
     observer: Option<Observer>,
     hold_slot: bool,
+    read_parts: bool,
 }
 
 impl<S, B> Admit<S, B>
@@ -67,11 +70,13 @@ where
         if let Some(observer) = &observer {
             observer.0.entering(&queue.pool);
         }
+        let reserved = request.extensions().get().and_then(|slot: &Reserved| slot.take(&queue));
         let trip = Trip {
-            claim: Claim::new(queue),
+            claim: reserved.unwrap_or_else(|| Claim::new(queue)),
             target: request.uri().path_and_query().cloned(),
             observer,
             hold_slot: request.extensions().get::<HoldSlot>().is_some(),
+            read_parts: request.extensions().get::<ReadParts>().is_some(),
         };
         Self { step: Step::Queued { service, request, alarm: Alarm::default() }, trip }
     }
@@ -106,6 +111,7 @@ where
                     if let StepOwned::Queued { mut service, request, .. } =
                         this.step.as_mut().project_replace(Step::Done)
                     {
+                        request.extensions().get().map(OnAdmit::call);
                         let response = {
                             let _entered = span.enter();
                             service.call(request)
@@ -115,7 +121,7 @@ where
                 }
                 StepProj::Sent { response, span, watch } => {
                     let entered = span.enter();
-                    let mut result = match response.poll(cx) {
+                    let result = match response.poll(cx) {
                         Poll::Ready(Ok(response)) => Ok(response.map(Body::new)),
                         Poll::Ready(Err(error)) => Err(Error::from_inner(error)),
                         Poll::Pending => {
@@ -124,7 +130,16 @@ where
                         }
                     };
                     drop(entered);
-                    let classifier = &trip.claim.queue.settings.classifier;
+                    let Settings { classifier, attempt_timeout, .. } = &trip.claim.queue.settings;
+                    let mut result = match result {
+                        Ok(response) if trip.read_parts && is_multipart(response.headers()) => {
+                            let classified =
+                                classify::by_parts(response, *attempt_timeout, classifier.clone());
+                            this.step.set(Step::Classifying { classified });
+                            continue;
+                        }
+                        other => other,
+                    };
                     let path = trip.target.as_ref().map_or("", PathAndQuery::path);
                     let verdict = classify::at_a_glance(&result, path, &**classifier);
                     if let (Ok(response), Some(_)) = (&mut result, verdict) {
@@ -220,8 +235,8 @@ impl Trip {
                 pool: pool.clone(),
                 call: account.call,
                 wait_limit: account.wait_limit,
-
                 unproven: account.unproven,
+                lost_with_batch: false,
             })),
         };
         let attempts = identity.is_some().into();

@@ -6,7 +6,7 @@ use super::{
     line::{LaneKey, Place},
     queue::QueueKey,
 };
-use crate::{Error, FairnessKey, Lease, Pinned, Priority, WaitLimit, clock::after};
+use crate::{Error, FairnessKey, Lease, Pinned, Priority, WaitLimit, batch::Seat, clock::after};
 use http::Extensions;
 use std::{sync::Arc, task::Waker, time::Duration};
 use tokio::time::Instant;
@@ -26,6 +26,13 @@ pub(crate) struct Replay {
     /// A request that was refused goes ahead of those that came after it.
     pub(crate) keeps_place: bool,
     pub(crate) avoid: Option<Arc<str>>,
+    /// How likely the request is to be what makes calls fail: one for each batch lost with it.
+    pub(crate) suspicion: u8,
+}
+
+impl Replay {
+    /// The suspicion at which a request is no longer batched.
+    pub(crate) const GUILTY: u8 = 2;
 }
 
 /// What a request asks of admission.
@@ -37,6 +44,7 @@ pub(super) struct Terms {
     pub(super) pinned: Option<Arc<str>>,
     pub(super) lease: Option<Lease>,
     pub(super) replay: Option<Box<Replay>>,
+    pub(super) seat: Option<Arc<Seat>>,
 }
 
 impl Terms {
@@ -52,6 +60,7 @@ impl Terms {
             pinned: extensions.get::<Pinned>().map(|pinned| pinned.0.clone()),
             lease: extensions.get().cloned(),
             replay: extensions.get().cloned().map(Box::new),
+            seat: extensions.get().cloned(),
         }
     }
 }
@@ -76,6 +85,10 @@ pub(super) enum Stage {
     Waiting {
         lane: LaneKey,
         place: Place,
+        waker: Option<Waker>,
+    },
+    /// In a batch, which answers its caller or puts it back.
+    Carried {
         waker: Option<Waker>,
     },
     Refused(Error),

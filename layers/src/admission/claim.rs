@@ -30,6 +30,10 @@ impl Claim {
         Self { queue, entry: None, provisional: None }
     }
 
+    pub(super) fn of(queue: Handle<QueueHandle>, entry: (CallKey, CallId)) -> Self {
+        Self { queue, entry: Some(entry), provisional: None }
+    }
+
     /// Enters the queue on the first poll, and puts a ticket in `request` once it is admitted.
     /// Returns the attempt's span, and the means to time it out.
     #[inline]
@@ -43,7 +47,9 @@ impl Claim {
         let (queue, entry) = (&self.queue, &mut self.entry);
         let pass = ready!(poll_pass(&queue.pool, alarm, cx, |state| {
             let enter = || state.enter(queue.key, terms.take().unwrap_or_default());
-            Some(entry.get_or_insert_with(enter).0)
+            let (key, _) = *entry.get_or_insert_with(enter);
+            state.board(key, queue);
+            Some(key)
         }))?;
         let span = tracing::debug_span!(
             "dataverse.attempt",
@@ -102,7 +108,7 @@ impl Claim {
     #[inline]
     pub(super) fn take(&mut self) -> Option<Self> {
         let entry = self.entry.take()?;
-        Some(Self { queue: self.queue.clone(), entry: Some(entry), provisional: None })
+        Some(Self::of(self.queue.clone(), entry))
     }
 }
 

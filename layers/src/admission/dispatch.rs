@@ -112,7 +112,7 @@ impl State {
         }
     }
 
-    fn route(&self, key: CallKey) -> Result<Route, Error> {
+    pub(super) fn route(&self, key: CallKey) -> Result<Route, Error> {
         if self.shut_down {
             return Err(super::patience::shut_down());
         }

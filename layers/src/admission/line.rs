@@ -203,6 +203,11 @@ impl Line {
         self.lanes.iter().map(|(key, lane)| (*key, lane.iter().map(|&(_, call)| call)))
     }
 
+    pub(super) fn calls_in(&self, lane: LaneKey) -> impl ExactSizeIterator<Item = CallKey> {
+        let calls = self.lane_index(lane).map(|index| self.lanes[index].1.iter());
+        calls.unwrap_or_default().map(|&(_, call)| call)
+    }
+
     fn lane_index(&self, key: LaneKey) -> Option<usize> {
         self.lanes.iter().position(|(lane, _)| *lane == key)
     }

@@ -6,6 +6,7 @@
 //! every gate layer.
 
 mod admit;
+mod boarding;
 mod call;
 mod claim;
 mod dispatch;
@@ -18,6 +19,7 @@ mod queue;
 mod state;
 
 pub(crate) use admit::Admit;
+pub(crate) use boarding::{Departure, Passenger};
 pub(crate) use call::{CallId, Replay};
 pub(crate) use claim::Claim;
 pub use claim::Ticket;

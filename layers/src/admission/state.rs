@@ -262,11 +262,18 @@ impl State {
     }
 
     pub(super) fn enter(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
+        let is_new = terms.replay.is_none();
+        let entry = self.insert_call(queue, terms);
+        self.seek_admission(entry.0, is_new);
+        entry
+    }
+
+    #[inline]
+    pub(super) fn insert_call(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
         self.last_entry.0 += 1;
         let wait_limit = (terms.wait_limit.or(self.queues[queue].settings.wait_limit))
             .unwrap_or_else(|| WaitLimit::default_for(terms.priority));
         let place = terms.replay.as_ref().filter(|r| r.keeps_place).map(|r| Place::front(r.call));
-        let is_new = terms.replay.is_none();
         let key = self.calls.insert(Call {
             entry: self.last_entry,
             queue,
@@ -277,7 +284,6 @@ impl State {
             stage: Stage::Idle,
             owner: None,
         });
-        self.seek_admission(key, is_new);
         (key, self.last_entry)
     }
 
@@ -285,12 +291,12 @@ impl State {
     pub(super) fn standing(&mut self, key: CallKey, waker: &Waker) -> Standing {
         loop {
             let call = &mut self.calls[key];
-            let deadline = call.deadline();
+            let deadline = call.deadline().filter(|_| matches!(call.stage, Stage::Waiting { .. }));
             match &mut call.stage {
                 Stage::Waiting { .. } if deadline.is_some_and(|at| at <= self.cx.now) => {
                     self.expire(key);
                 }
-                Stage::Waiting { waker: stored, .. } => {
+                Stage::Waiting { waker: stored, .. } | Stage::Carried { waker: stored } => {
                     match stored {
                         Some(stored) => stored.clone_from(waker),
                         None => *stored = Some(waker.clone()),
@@ -468,7 +474,9 @@ impl State {
             _ => {}
         }
         self.release(key);
-        self.calls.remove(key);
+        let seat = self.calls.remove(key).terms.seat.and_then(Arc::into_inner);
+        // A seat owns a stack, whose last owner must not drop it under the lock.
+        seat.into_iter().for_each(|seat| self.cx.effects.discard(seat));
     }
 }
 

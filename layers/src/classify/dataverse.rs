@@ -1,5 +1,6 @@
 use super::{Classify, Reply, Signals, Throttle, ThrottleKind, Verdict, retry_after};
-use http::{HeaderMap, HeaderName, header};
+use crate::batch::multipart::is_multipart;
+use http::{HeaderMap, HeaderName};
 use memchr::memmem;
 use std::time::Duration;
 
@@ -69,12 +70,6 @@ fn is_search(path: &str) -> bool {
         || ["/searchquery", "/searchsuggest", "/searchautocomplete"]
             .iter()
             .any(|action| path.ends_with(action))
-}
-
-fn is_multipart(headers: &HeaderMap) -> bool {
-    let media_type = headers.get(header::CONTENT_TYPE);
-    (media_type.and_then(|value| value.as_bytes().get(..10)))
-        .is_some_and(|start| start.eq_ignore_ascii_case(b"multipart/"))
 }
 
 fn part_retry_after(body: &[u8]) -> Option<Duration> {

@@ -30,10 +30,12 @@
 //! ```
 
 mod dataverse;
+mod parts;
 mod peek;
 mod retry_after;
 
 pub use dataverse::DataverseClassifier;
+pub(crate) use parts::{by_parts, part};
 pub(crate) use peek::{Classified, at_a_glance, by_head, in_full};
 pub use retry_after::retry_after;
 

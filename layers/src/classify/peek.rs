@@ -2,7 +2,7 @@
 
 use super::{Classify, Reply, Verdict};
 use crate::{Body, Error, environment::BoxFuture};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use flate2::read::{GzDecoder, ZlibDecoder};
 use http::{HeaderMap, Response, header};
 use std::{borrow::Cow, io::Read, sync::Arc, time::Duration};
@@ -69,16 +69,8 @@ fn judge(response: &Response<Body>, body: &[u8], path: &str, classifier: &dyn Cl
 }
 
 async fn peek(body: &mut Body) -> Bytes {
-    let mut read = BytesMut::new();
-    let reading = async {
-        while read.len() < PREFIX {
-            let Some(data) = body.next_data().await else { break };
-            read.extend_from_slice(&data);
-        }
-    };
-    let _ = tokio::time::timeout(PATIENCE, reading).await;
-    let read = read.freeze();
-    body.unread(read.clone());
+    let _ = tokio::time::timeout(PATIENCE, body.buffer(PREFIX)).await;
+    let read = body.buffer(0).await;
     read.slice(..read.len().min(PREFIX))
 }
 

@@ -21,7 +21,7 @@ impl RetryBudget {
         let _ = self.0.fetch_update(Relaxed, Relaxed, |left| (left < FULL).then_some(left + 1));
     }
 
-    pub(super) fn withdraw(&self) -> bool {
+    pub(crate) fn withdraw(&self) -> bool {
         self.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(PRICE)).is_ok()
     }
 }

@@ -3,10 +3,7 @@
 use crate::{Body, Delivery, Error, ErrorKind, WaitLimit, clock::after};
 use bytes::BytesMut;
 use http_body::Body as _;
-use std::{
-    sync::Arc,
-    task::{Context, Poll, Waker},
-};
+use std::sync::Arc;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout_at},
@@ -46,9 +43,7 @@ impl Buffers {
         if body.size_hint().lower() > self.per_request as u64 {
             return true;
         }
-        if let Poll::Ready(Some(data)) = body.poll_data(&mut Context::from_waker(Waker::noop())) {
-            body.unread(data);
-        }
+        body.buffer_if_ready();
         body.as_bytes().is_some()
     }
 

@@ -26,6 +26,7 @@ pub(super) struct History {
     unreachable: u32,
     throttles: u32,
     failures: u32,
+    suspicion: u8,
     /// The identities that have rejected the request.
     rejected_by: Vec<Option<Arc<str>>>,
     moved_on: bool,
@@ -51,6 +52,7 @@ impl History {
             unreachable: 0,
             throttles: 0,
             failures: 0,
+            suspicion: 0,
             rejected_by: Vec::new(),
             moved_on: false,
             best: None,
@@ -96,12 +98,10 @@ impl History {
             None | Some(Verdict::Answered) => None,
             Some(Verdict::Throttled(throttle)) => self.after_throttle(throttle, setback, settings),
             Some(Verdict::Unreachable) => self.after_unreachable(setback, settings),
-            Some(Verdict::Failed) => {
-                let safe =
-                    is_read(request.method()) || request.extensions().get::<Idempotent>().is_some();
-                let budget = setback.map_or(&*settings.budget, |s| &s.pool.0.retry_budget);
-                self.count_failure(settings).filter(|_| safe && budget.withdraw())
+            Some(Verdict::Failed) if is_repeatable(request) => {
+                self.after_failure(setback, settings)
             }
+            Some(Verdict::Failed) => None,
             Some(Verdict::Unauthorized) if !self.rejected_by.contains(&receipt.identity) => {
                 self.rejected_by.push(receipt.identity.clone());
                 Some(Duration::ZERO)
@@ -130,6 +130,21 @@ impl History {
         // A pause is kept by the queue, which may find another identity sooner.
         let queue_waits = setback.is_some() && throttle.pauses_identity();
         Some(if queue_waits { Duration::ZERO } else { throttle.delay(repeats) })
+    }
+
+    fn after_failure(
+        &mut self,
+        setback: Option<&Setback>,
+        settings: &Settings,
+    ) -> Option<Duration> {
+        // Another part may be to blame, so this uses up none of the request's own attempts.
+        if setback.is_some_and(|setback| setback.lost_with_batch) && settings.most_failures > 1 {
+            self.suspicion += 1;
+            return Some(FAILURE_BACKOFF.delay(0));
+        }
+        self.suspicion = Replay::GUILTY;
+        let budget = setback.map_or(&*settings.budget, |s| &s.pool.0.retry_budget);
+        self.count_failure(settings).filter(|_| budget.withdraw())
     }
 
     /// The budget does not apply, since the server saw nothing.
@@ -227,6 +242,7 @@ impl History {
                     Some(Verdict::Failed | Verdict::Unreachable)
                 ),
                 avoid,
+                suspicion: self.suspicion,
             });
         }
         tracing::debug!(
@@ -266,6 +282,10 @@ fn after_check(state: &State, name: &str) -> Option<Sequel> {
         Some(tokens) if tokens.awaits_check() => None,
         _ => Some(Sequel::Cleared),
     }
+}
+
+fn is_repeatable(request: &Request<Body>) -> bool {
+    is_read(request.method()) || request.extensions().get::<Idempotent>().is_some()
 }
 
 fn is_read(method: &Method) -> bool {

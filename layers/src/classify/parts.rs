@@ -1,0 +1,49 @@
+//! Classifies a `$batch` by its parts.
+
+use super::{Classified, Classify, Reply, Verdict};
+use crate::{
+    Body, Error, ErrorKind,
+    batch::multipart::{self, LARGEST_REPLY, Part},
+    environment::BoxFuture,
+};
+use bytes::Bytes;
+use http::Response;
+use std::{sync::Arc, time::Duration};
+
+/// The verdict on one part, as if it had been a reply of its own.
+pub(crate) fn part(response: &Response<Bytes>, path: &str, classifier: &dyn Classify) -> Verdict {
+    let status = response.status();
+    let body = if status.as_u16() < 400 { &[][..] } else { response.body() };
+    classifier.response(&Reply { path, status, headers: response.headers(), body })
+}
+
+/// Reads a multipart reply to its end. The batch is throttled if a part is, and has failed if the
+/// reply is cut off.
+pub(crate) fn by_parts(
+    mut response: Response<Body>,
+    patience: Duration,
+    classifier: Arc<dyn Classify>,
+) -> BoxFuture<Classified> {
+    Box::pin(async move {
+        let body = response.body_mut();
+        if tokio::time::timeout(patience, body.buffer(LARGEST_REPLY)).await.is_err() {
+            body.cut_short(Error::unknown(ErrorKind::TimedOut, "the reply to a batch stalled"));
+        }
+        let body = body.buffer(0).await;
+        let parsed = multipart::parse(response.headers(), &body);
+        let outer_wait = super::retry_after(response.headers());
+        let throttles = parsed.parts.iter().flat_map(Part::responses).filter_map(|response| {
+            let Verdict::Throttled(mut throttle) = part(response, "", &*classifier) else {
+                return None;
+            };
+            (throttle.partial, throttle.retry_after) = (true, throttle.retry_after.or(outer_wait));
+            Some(throttle)
+        });
+        let verdict = match throttles.max_by_key(|t| (t.pauses_identity(), t.retry_after)) {
+            Some(throttle) => Verdict::Throttled(throttle),
+            None if parsed.is_complete => Verdict::Answered,
+            None => Verdict::Failed,
+        };
+        (Ok(response), Some(verdict))
+    })
+}

@@ -1,0 +1,182 @@
+use super::{
+    Client, Error, Literal, Options, Rows, literal::Value, options, pages::Page, url::Target,
+};
+use percent_encoding::percent_decode_str;
+use quick_xml::{
+    Reader, Writer, XmlVersion,
+    events::{BytesStart, BytesText, Event},
+};
+use serde::de::DeserializeOwned;
+use std::fmt;
+use tower::BoxError;
+
+const PAGING: &str = "odata.include-annotations=\"Microsoft.Dynamics.CRM.fetchxmlpagingcookie,\
+    Microsoft.Dynamics.CRM.morerecords\"";
+
+/// A FetchXML query.
+///
+/// ```
+/// # use futures_util::TryStreamExt;
+/// # async fn run(client: dataverse_tower::api::Client) -> Result<(), tower::BoxError> {
+/// let xml = r#"<fetch><entity name="account">
+///     <attribute name="name"/>
+///     <filter><condition attribute="name" operator="eq" value="@name"/></filter>
+/// </entity></fetch>"#;
+/// let query = client.fetch_xml("accounts", xml).param("name", "<Contoso> & \"Sons\"");
+/// let accounts: Vec<serde_json::Value> = query.rows().try_collect().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct FetchXml {
+    client: Client,
+    template: Template,
+    options: Options,
+}
+
+#[derive(Clone)]
+struct Template {
+    table: Target,
+    xml: String,
+    parameters: Vec<(String, Literal)>,
+}
+
+/// The attributes of `<fetch>` that ask for a later page.
+struct Position {
+    page: u64,
+    cookie: Option<String>,
+}
+
+impl FetchXml {
+    pub(super) fn new(client: &Client, table: &str, xml: &str) -> Self {
+        let template =
+            Template { table: Target::table(table), xml: xml.to_owned(), parameters: Vec::new() };
+        Self { client: client.clone(), template, options: Options::default() }
+    }
+
+    /// Puts `value` in place of each attribute value and `<value>` that is exactly `@name`. With
+    /// the `like` operators, Dataverse reads `%`, `_` and `[` in it as wildcards.
+    pub fn param(mut self, name: &str, value: impl Into<Literal>) -> Self {
+        let name = format!("@{}", name.trim_start_matches('@'));
+        self.template.parameters.insert(0, (name, value.into()));
+        self
+    }
+
+    options!();
+
+    /// Runs the query, from its `page` or else the first, to the last. `count` sets the page size.
+    pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
+        // The server heeds one such preference, so the caller's own is widened to all.
+        let own = self.options.headers.get("prefer").and_then(|list| list.to_str().ok());
+        match own.is_some_and(|list| list.contains("odata.include-annotations")) {
+            true => self.options.set("prefer", "odata.include-annotations=\"*\""),
+            false => self.options.add("prefer", PAGING),
+        }
+        let template = self.template;
+        let first_page = root_attribute(&template.xml, "page").and_then(|page| page.parse().ok());
+        let is_paged = root_attribute(&template.xml, "top").is_none();
+        let (first, mut page) = (template.target(None), first_page.unwrap_or(1u64));
+        Rows::new(self.client, self.options, first, move |last: &Page<T>| {
+            page = page.saturating_add(1);
+            let cookie = last.cookie.as_deref().and_then(paging_cookie);
+            (is_paged && last.has_more).then(|| template.target(Some(&Position { page, cookie })))
+        })
+    }
+}
+
+impl Template {
+    fn target(&self, position: Option<&Position>) -> Target {
+        match self.render(position) {
+            Ok(xml) => self.table.clone().option("fetchXml", &xml),
+            Err(error) => {
+                Target::new(Err(Error::invalid(format!("the FetchXML is not valid: {error}"))))
+            }
+        }
+    }
+
+    fn render(&self, mut position: Option<&Position>) -> Result<String, BoxError> {
+        let (mut reader, mut writer) = (Reader::from_str(&self.xml), Writer::new(Vec::new()));
+        let mut unused: Vec<&str> = self.parameters.iter().map(|(name, _)| &**name).collect();
+        let mut value_of = |text: &str| {
+            unused.retain(|name| *name != text);
+            match self.parameters.iter().find(|(name, _)| name == text) {
+                Some((_, Literal(Value::Null))) => {
+                    Err(format!("{text} is null; use the null operator").into())
+                }
+                found => {
+                    found.map(|(_, value)| value.to_plain()).transpose().map_err(BoxError::from)
+                }
+            }
+        };
+        loop {
+            let event = match reader.read_event()? {
+                Event::Eof => break,
+                Event::Start(tag) => Event::Start(fill(&tag, position.take(), &mut value_of)?),
+                Event::Empty(tag) => Event::Empty(fill(&tag, position.take(), &mut value_of)?),
+                Event::Text(text) => match value_of(text.trim())? {
+                    Some(value) => Event::Text(BytesText::new(value)),
+                    None => Event::Text(text),
+                },
+                Event::Decl(_) | Event::Comment(_) => continue,
+                other => other,
+            };
+            writer.write_event(event)?;
+        }
+        match unused.first() {
+            Some(name) => Err(format!("no value in it is exactly {name}").into()),
+            None => Ok(String::from_utf8(writer.into_inner())?),
+        }
+    }
+}
+
+fn fill<'a>(
+    tag: &BytesStart<'_>,
+    position: Option<&Position>,
+    value_of: &mut impl FnMut(&str) -> Result<Option<&'a str>, BoxError>,
+) -> Result<BytesStart<'static>, BoxError> {
+    let mut filled = tag.to_owned();
+    filled.clear_attributes();
+    for attribute in tag.attributes() {
+        let attribute = attribute?;
+        let (name, text) =
+            (attribute.key.as_ref(), attribute.normalized_value(XmlVersion::Implicit1_0)?);
+        if position.is_none() || !matches!(name, "page" | "paging-cookie") {
+            filled.push_attribute((name, value_of(&text)?.unwrap_or(&text)));
+        }
+    }
+    if let Some(Position { page, cookie }) = position {
+        filled.push_attribute(("page", &*page.to_string()));
+        cookie.iter().for_each(|cookie| filled.push_attribute(("paging-cookie", &**cookie)));
+    }
+    Ok(filled)
+}
+
+/// The annotation is XML with the cookie in an attribute, percent-encoded twice.
+fn paging_cookie(annotation: &str) -> Option<String> {
+    let encoded = root_attribute(annotation, "pagingcookie")?;
+    // Only the inner encoding can have written a space as `+`.
+    let once = percent_decode_str(&encoded).decode_utf8().ok()?.replace('+', " ");
+    Some(percent_decode_str(&once).decode_utf8().ok()?.into_owned())
+}
+
+fn root_attribute(xml: &str, name: &str) -> Option<String> {
+    let mut reader = Reader::from_str(xml);
+    loop {
+        match reader.read_event().ok()? {
+            Event::Start(tag) | Event::Empty(tag) => {
+                let attribute = tag.try_get_attribute(name).ok()??;
+                return Some(
+                    attribute.normalized_value(XmlVersion::Implicit1_0).ok()?.into_owned(),
+                );
+            }
+            Event::Eof => return None,
+            _ => {}
+        }
+    }
+}
+
+impl fmt::Debug for FetchXml {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FetchXml").finish_non_exhaustive()
+    }
+}

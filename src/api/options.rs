@@ -1,0 +1,132 @@
+//! What can be set on one call, query, batch or bulk job.
+
+use super::Error;
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue};
+use uuid::Uuid;
+
+const CALLER_HEADERS: [&str; 2] = ["callerobjectid", "mscrmcallerid"];
+
+/// Custom logic that a write skips. Skipping plug-ins needs `prvBypassCustomBusinessLogic`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bypass {
+    /// Synchronous custom plug-ins and workflows.
+    Sync,
+    /// Asynchronous ones.
+    Async,
+    /// One plug-in step, by its id.
+    Step(Uuid),
+    /// Power Automate flows.
+    Flows,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Options {
+    pub(super) headers: HeaderMap,
+    pub(crate) extensions: Extensions,
+    pub(super) mistake: Option<Error>,
+}
+
+impl Options {
+    pub(crate) fn set(&mut self, name: &str, value: &str) {
+        match (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+            (Ok(name), Ok(value)) => _ = self.headers.try_insert(name, value),
+            (name, _) => {
+                let name = name.map_or_else(|_| "a header".into(), |name| format!("`{name}`"));
+                self.mistake.get_or_insert(Error::invalid(format!("{name} is not valid in HTTP")));
+            }
+        }
+    }
+
+    /// Adds to a header that is a list.
+    pub(crate) fn add(&mut self, name: &str, item: &str) {
+        match self.headers.get(name).and_then(|list| list.to_str().ok()) {
+            Some(list) if list.split(',').any(|other| other == item) => {}
+            Some(list) => self.set(name, &format!("{list},{item}")),
+            None => self.set(name, item),
+        }
+    }
+
+    pub(crate) fn impersonate(&mut self, header: &str, user: Uuid) {
+        CALLER_HEADERS.iter().for_each(|name| _ = self.headers.remove(*name));
+        self.set(header, &user.to_string());
+    }
+
+    pub(crate) fn bypass(&mut self, logic: &Bypass) {
+        const LOGIC: &str = "mscrm.bypassbusinesslogicexecution";
+        match logic {
+            Bypass::Sync if self.headers.get(LOGIC).is_some_and(|set| set != "CustomSync") => {
+                self.set(LOGIC, "CustomSync,CustomAsync");
+            }
+            Bypass::Sync => self.add(LOGIC, "CustomSync"),
+            Bypass::Async => self.add(LOGIC, "CustomAsync"),
+            Bypass::Step(id) => self.add(&format!("{LOGIC}stepids"), &id.to_string()),
+            Bypass::Flows => self.set("mscrm.suppresscallbackregistrationexpanderjob", "true"),
+        }
+    }
+
+    /// Fails with the first mistake that a setter met.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.mistake.clone().map_or(Ok(()), Err)
+    }
+
+    /// The same place in the queue, for a call that is made on nobody's behalf.
+    pub(crate) fn without_headers(&self) -> Self {
+        Self { extensions: self.extensions.clone(), ..Self::default() }
+    }
+}
+
+/// Whether a header decides whose rights apply, or which logic runs.
+pub(super) fn is_privileged(name: &HeaderName) -> bool {
+    let name = name.as_str();
+    CALLER_HEADERS.contains(&name)
+        || name.starts_with("mscrm.bypass")
+        || name.starts_with("mscrm.suppress")
+}
+
+/// The setters of a type that has the field `options`.
+macro_rules! options {
+    () => {
+        /// Sets how urgent this is.
+        pub fn priority(self, priority: $crate::Priority) -> Self {
+            self.extension(priority)
+        }
+
+        /// Acts as the user with this Entra object id.
+        pub fn impersonate(mut self, object_id: uuid::Uuid) -> Self {
+            self.options.impersonate("callerobjectid", object_id);
+            self
+        }
+
+        /// Acts as the user with this `systemuserid`.
+        pub fn impersonate_system_user(mut self, user_id: uuid::Uuid) -> Self {
+            self.options.impersonate("mscrmcallerid", user_id);
+            self
+        }
+
+        /// Skips custom logic. Each use adds to the last.
+        pub fn bypass(mut self, logic: $crate::api::Bypass) -> Self {
+            self.options.bypass(&logic);
+            self
+        }
+
+        /// Adds to the `Prefer` header, such as `odata.include-annotations="*"`.
+        pub fn prefer(mut self, preference: &str) -> Self {
+            self.options.add("prefer", preference);
+            self
+        }
+
+        /// Sets any other header, such as `Consistency`.
+        pub fn header(mut self, name: &str, value: &str) -> Self {
+            self.options.set(name, value);
+            self
+        }
+
+        /// Sets a request extension for the layers, such as a [`WaitLimit`](crate::WaitLimit).
+        pub fn extension(mut self, value: impl Clone + Send + Sync + 'static) -> Self {
+            self.options.extensions.insert(value);
+            self
+        }
+    };
+}
+pub(crate) use options;

@@ -1,0 +1,75 @@
+//! Puts names and text into URLs.
+
+use super::{Error, Literal};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use std::fmt::Display;
+
+/// All but the unreserved characters, and the punctuation of OData that is safe anywhere.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'\'')
+    .remove(b'(')
+    .remove(b')')
+    .remove(b',')
+    .remove(b'@')
+    .remove(b'$');
+
+pub(super) fn escape(text: &str) -> impl Display {
+    utf8_percent_encode(text, ESCAPED)
+}
+
+/// Checks the name of a table, a column, a parameter or an operation.
+pub(super) fn name<'a>(what: &str, name: &'a str) -> Result<&'a str, Error> {
+    let is_word = |word: &str| {
+        word.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+            && word.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
+    };
+    match name.split('.').all(is_word) {
+        true => Ok(name),
+        false => Err(Error::invalid(format!(
+            "the name of {what} must be letters, digits and `_`, and start with a letter"
+        ))),
+    }
+}
+
+/// A URL below the API's root, or the first mistake made in building it.
+#[derive(Clone)]
+pub(super) struct Target(Result<String, Error>);
+
+impl Target {
+    pub(super) fn new(text: Result<String, Error>) -> Self {
+        Self(text)
+    }
+
+    pub(super) fn table(table: &str) -> Self {
+        Self(name("a table", table).map(str::to_owned))
+    }
+
+    pub(super) fn then(self, more: Result<impl Display, Error>) -> Self {
+        Self(self.0.and_then(|text| Ok(format!("{text}{}", more?))))
+    }
+
+    pub(super) fn option(self, option: &str, value: &str) -> Self {
+        let has_query = self.0.as_ref().is_ok_and(|text| text.contains('?'));
+        let separator = if has_query { '&' } else { '?' };
+        self.then(Ok(format_args!("{separator}{option}={}", escape(value))))
+    }
+
+    /// Gives a parameter alias its value.
+    pub(super) fn alias(self, alias: &str, value: &Literal) -> Self {
+        match (name("a parameter", alias.trim_start_matches('@')), value.to_odata()) {
+            (Ok(alias), Ok(value)) => self.option(&format!("@{alias}"), &value),
+            (Err(error), _) | (_, Err(error)) => Self(self.0.and(Err(error))),
+        }
+    }
+
+    pub(super) fn finish(self) -> Result<String, Error> {
+        self.0
+    }
+}
+
+pub(super) fn list(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    items.into_iter().map(|item| item.as_ref().to_owned()).collect::<Vec<_>>().join(",")
+}

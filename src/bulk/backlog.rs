@@ -1,0 +1,110 @@
+//! The rows that a job holds, in the order in which they may be sent.
+
+use super::entry::{Entry, Fingerprint};
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap, VecDeque, hash_map},
+};
+use tokio::time::Instant;
+
+const MOST_BYTES: usize = 24 * 1024 * 1024;
+const MOST_BYTES_A_CALL: usize = 2 * 1024 * 1024;
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    ready: VecDeque<Entry>,
+    ready_bytes: usize,
+    /// Each key that has a row ready or in a call, and the later rows of that key.
+    taken: HashMap<Fingerprint, VecDeque<Entry>>,
+    /// Keys whose row has its outcome, though a lost call for it may still be running.
+    resting: BinaryHeap<Reverse<(Instant, Fingerprint)>>,
+    /// Of the rows that have no outcome yet, those in calls included.
+    bytes: usize,
+}
+
+impl Backlog {
+    pub(super) fn push(&mut self, entry: Entry) {
+        self.bytes += entry.bytes();
+        match self.taken.entry(entry.identity.fingerprint) {
+            hash_map::Entry::Occupied(mut later) => later.get_mut().push_back(entry),
+            hash_map::Entry::Vacant(free) => {
+                free.insert(VecDeque::new());
+                self.make_ready(entry);
+            }
+        }
+    }
+
+    /// Whether some row has no outcome yet.
+    pub(super) fn is_busy(&self) -> bool {
+        self.bytes > 0
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes >= MOST_BYTES
+    }
+
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// Whether the rows that are ready fill a call of this size.
+    pub(super) fn fills(&self, rows: usize) -> bool {
+        self.ready.len() >= rows || self.ready_bytes >= MOST_BYTES_A_CALL
+    }
+
+    /// Whether memory is taken up by rows that wait for their keys, which no call's end may free.
+    pub(super) fn is_clogged(&self, bytes_in_calls: usize) -> bool {
+        self.is_full() && bytes_in_calls < MOST_BYTES / 2
+    }
+
+    pub(super) fn take_call(&mut self, rows: usize) -> Vec<Entry> {
+        let limit = self.ready_bytes.saturating_sub(MOST_BYTES_A_CALL);
+        let next = || {
+            let has_room = self.ready_bytes > limit;
+            self.ready.pop_front_if(|_| has_room).inspect(|entry| self.ready_bytes -= entry.bytes())
+        };
+        std::iter::from_fn(next).take(rows).collect()
+    }
+
+    /// Takes out every row that is in no call.
+    pub(super) fn take_unsent(&mut self) -> Vec<Entry> {
+        let later = self.taken.drain().flat_map(|(_, later)| later);
+        let unsent: Vec<_> = self.ready.drain(..).chain(later).collect();
+        self.bytes -= unsent.iter().map(Entry::bytes).sum::<usize>();
+        self.ready_bytes = 0;
+        unsent
+    }
+
+    /// A row has its outcome. The next of its key may go, now or at `not_before`.
+    pub(super) fn ended(&mut self, entry: &Entry, not_before: Option<Instant>) {
+        self.bytes -= entry.bytes();
+        match not_before {
+            Some(at) => self.resting.push(Reverse((at, entry.identity.fingerprint))),
+            None => self.free(entry.identity.fingerprint),
+        }
+    }
+
+    /// Frees the keys that have rested, and returns when the next will have.
+    pub(super) fn wake(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(&Reverse((at, key))) = self.resting.peek() {
+            if at > now {
+                return Some(at);
+            }
+            self.resting.pop();
+            self.free(key);
+        }
+        None
+    }
+
+    fn free(&mut self, key: Fingerprint) {
+        match self.taken.get_mut(&key).and_then(VecDeque::pop_front) {
+            Some(next) => self.make_ready(next),
+            None => _ = self.taken.remove(&key),
+        }
+    }
+
+    fn make_ready(&mut self, entry: Entry) {
+        self.ready_bytes += entry.bytes();
+        self.ready.push_back(entry);
+    }
+}

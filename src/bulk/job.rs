@@ -1,0 +1,225 @@
+use super::{
+    Outcome, Progress, Row, Status,
+    backlog::Backlog,
+    entry::{Entry, Identity},
+    plan::Plan,
+    steps::{self, Event},
+};
+use crate::api::{Error, ErrorKind};
+use futures_util::Stream;
+use std::{
+    collections::VecDeque,
+    fmt,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+use tokio::{
+    sync::mpsc,
+    task::{JoinSet, coop},
+    time::{Instant, Sleep, sleep_until},
+};
+
+/// Calls that wait for admission. More would be sized by what was known long before they go.
+const MOST_WAITING: usize = 4;
+
+/// How long rows wait for a slow input to fill their call.
+const LINGER: Duration = Duration::from_millis(250);
+
+const FLOOD_WINDOW: usize = 1000;
+
+/// Rows read between two chances for other tasks to run.
+const READS_A_TURN: usize = 64;
+
+/// A running bulk job, as a stream with one [`Outcome`] for each row.
+///
+/// Dropping it abandons the calls in flight, whose rows may or may not be written. To get an
+/// account of those too, [`stop`](Self::stop) it and read on.
+#[must_use = "a job does nothing unless polled"]
+pub struct Job<S> {
+    plan: Arc<Plan>,
+    /// `None` once it has ended.
+    input: Option<Pin<Box<S>>>,
+    next_index: u64,
+    partition: (u64, u64),
+    backlog: Backlog,
+    lingers_until: Option<Instant>,
+    alarm: Pin<Box<Sleep>>,
+    tasks: JoinSet<()>,
+    events: (mpsc::UnboundedSender<Event>, mpsc::UnboundedReceiver<Event>),
+    waiting_calls: usize,
+    bytes_in_calls: usize,
+    outcomes: VecDeque<Outcome>,
+    progress: Progress,
+    /// The value of [`Progress::done`] at each recent failure.
+    failures: VecDeque<u64>,
+    most_failures: usize,
+}
+
+impl<S> Job<S> {
+    pub(super) fn new(plan: Plan, input: S, partition: (u64, u64), most_failures: usize) -> Self {
+        Self {
+            plan: Arc::new(plan),
+            input: Some(Box::pin(input)),
+            next_index: 0,
+            partition,
+            backlog: Backlog::default(),
+            lingers_until: None,
+            alarm: Box::pin(sleep_until(Instant::now())),
+            tasks: JoinSet::new(),
+            events: mpsc::unbounded_channel(),
+            waiting_calls: 0,
+            bytes_in_calls: 0,
+            outcomes: VecDeque::new(),
+            progress: Progress::default(),
+            failures: VecDeque::new(),
+            most_failures,
+        }
+    }
+
+    /// The counts so far. They can run ahead of the outcomes that have been yielded.
+    pub fn progress(&self) -> Progress {
+        Progress { operations: self.plan.pace.lock().operations, ..self.progress }
+    }
+
+    /// Starts no more calls. Those that have been started finish, and the rest of the input comes
+    /// out as not attempted.
+    pub fn stop(&mut self) {
+        self.stop_for(|| "the job was stopped".to_owned());
+    }
+
+    /// Why the job has stopped before the end of its input, if it has.
+    pub fn stopped_by(&self) -> Option<Error> {
+        self.plan.pace.lock().stopped_by.clone()
+    }
+
+    fn stop_for(&self, cause: impl FnOnce() -> String) {
+        let mut pace = self.plan.pace.lock();
+        pace.stopped_by.get_or_insert_with(|| Error::new(ErrorKind::NotRun, cause()));
+    }
+
+    fn take_in(&mut self, row: Row, stopped_by: Option<&Error>) {
+        let index = self.next_index;
+        self.next_index += 1;
+        let identity = Identity::of(&row, &self.plan);
+        // Hashed again, since sequential ids differ in few bits.
+        let hash =
+            |identity: &Identity| uuid::Uuid::new_v5(&identity.fingerprint, &[]).as_u64_pair().1;
+        let (worker, workers) = self.partition;
+        if workers > 1 && identity.as_ref().map_or(index, hash) % workers != worker {
+            return;
+        }
+        self.progress.read += 1;
+        let (id, status) = match (identity, stopped_by) {
+            (Ok(identity), None) => return self.backlog.push(Entry::new(index, row, identity)),
+            (Err(error), None) => (None, Status::Rejected(error)),
+            (identity, Some(cause)) => {
+                (identity.ok().and_then(|i| i.id), Status::NotAttempted(cause.clone()))
+            }
+        };
+        self.report(Outcome { index, row, id, status });
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Admitted => self.waiting_calls -= 1,
+            Event::Ended { entry, status, key_rests_until } => {
+                self.bytes_in_calls -= entry.bytes();
+                self.backlog.ended(&entry, key_rests_until);
+                self.report(entry.end(status));
+            }
+        }
+    }
+
+    fn report(&mut self, outcome: Outcome) {
+        self.progress.count(&outcome.status);
+        if let Status::Rejected(error) | Status::Unknown(error) = &outcome.status {
+            let done = self.progress.done();
+            while self.failures.pop_front_if(|at| *at + FLOOD_WINDOW as u64 <= done).is_some() {}
+            self.failures.push_back(done);
+            if self.failures.len() > self.most_failures {
+                let (count, last) = (self.failures.len(), error.code().unwrap_or("no code"));
+                self.stop_for(|| format!("the job stopped after {count} failures in {FLOOD_WINDOW} rows (last: {last})"));
+            }
+        }
+        self.outcomes.push_back(outcome);
+    }
+
+    /// Starts a call if one is due. Returns whether it did.
+    fn launch(&mut self, rows: usize, now: Instant) -> bool {
+        if !self.backlog.has_ready() || self.waiting_calls >= MOST_WAITING {
+            return false;
+        }
+        let is_due = self.backlog.fills(rows)
+            || self.input.is_none()
+            || self.backlog.is_clogged(self.bytes_in_calls)
+            || (!self.backlog.is_full() && *self.lingers_until.get_or_insert(now + LINGER) <= now);
+        if is_due {
+            let entries = self.backlog.take_call(rows);
+            self.bytes_in_calls += entries.iter().map(Entry::bytes).sum::<usize>();
+            self.waiting_calls += 1;
+            self.lingers_until = None;
+            while self.tasks.try_join_next().is_some() {}
+            self.tasks.spawn(steps::write(self.plan.clone(), entries, &self.events.0));
+        }
+        is_due
+    }
+}
+
+impl<S: Stream<Item = Row>> Job<S> {
+    /// Returns whether the input had anything.
+    fn read(&mut self, rows: usize, stopped_by: Option<&Error>, cx: &mut Context<'_>) -> bool {
+        for read in 0..READS_A_TURN {
+            let has_room = !self.backlog.is_full() && !self.backlog.fills(rows);
+            match self.input.as_mut().filter(|_| has_room).map(|input| input.as_mut().poll_next(cx))
+            {
+                Some(Poll::Ready(Some(row))) => self.take_in(row, stopped_by),
+                Some(Poll::Ready(None)) => self.input = None,
+                _ => return read > 0,
+            }
+        }
+        true
+    }
+}
+
+impl<S: Stream<Item = Row>> Stream for Job<S> {
+    type Item = Outcome;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Outcome>> {
+        let job = self.get_mut();
+        while job.outcomes.is_empty() {
+            ready!(coop::poll_proceed(cx)).made_progress();
+            let mut events = Vec::new();
+            let mut has_moved = job.events.1.poll_recv_many(cx, &mut events, 1024).is_ready();
+            events.into_iter().for_each(|event| job.handle(event));
+
+            let (now, stopped_by) = (Instant::now(), job.stopped_by());
+            if let Some(cause) = &stopped_by {
+                for entry in job.backlog.take_unsent() {
+                    job.report(entry.end(Status::NotAttempted(cause.clone())));
+                }
+            }
+            let next_key = job.backlog.wake(now);
+            let rows = job.plan.pace.lock().rows();
+            has_moved |= job.read(rows, stopped_by.as_ref(), cx);
+            if job.launch(rows, now) || has_moved || !job.outcomes.is_empty() {
+                continue;
+            }
+            if job.input.is_none() && !job.backlog.is_busy() {
+                return Poll::Ready(None);
+            }
+            let alarms = next_key.into_iter().chain(job.lingers_until.filter(|&at| at > now));
+            let Some(at) = alarms.min() else { return Poll::Pending };
+            job.alarm.as_mut().reset(at);
+            ready!(job.alarm.as_mut().poll(cx));
+        }
+        Poll::Ready(job.outcomes.pop_front())
+    }
+}
+
+impl<S> fmt::Debug for Job<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job").field("progress", &self.progress()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,80 @@
+use super::Row;
+use crate::api::Error;
+use std::fmt;
+use uuid::Uuid;
+
+/// What became of one row.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The row's position in the input, from 0. Outcomes come in any order.
+    pub index: u64,
+    /// The row, to be logged or tried again.
+    pub row: Row,
+    /// Its id, unless it was named by an alternate key.
+    pub id: Option<Uuid>,
+    /// How it ended.
+    pub status: Status,
+}
+
+/// How a row ended.
+#[derive(Clone, Debug)]
+pub enum Status {
+    /// The table is as the row asks.
+    Written {
+        /// It was so already: a row to create was there with the same values, or a row to delete
+        /// was not there.
+        already: bool,
+    },
+    /// The server refused the row, or it could not be sent as it is.
+    Rejected(Error),
+    /// A reply was lost, and reading the row back did not settle it. Running the job again is safe.
+    Unknown(Error),
+    /// The job had stopped, for this reason. The row is not written.
+    NotAttempted(Error),
+}
+
+/// The counts of a job. When it has ended, the four statuses add up to `read`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Rows taken from the input, not counting those of other partitions.
+    pub read: u64,
+    /// Rows that are written.
+    pub written: u64,
+    /// Those of them that were so already.
+    pub already: u64,
+    /// Rows that were rejected.
+    pub rejected: u64,
+    /// Rows whose outcome is unknown.
+    pub unknown: u64,
+    /// Rows that were not attempted.
+    pub not_attempted: u64,
+    /// Each row of each call that reached the tables, reads included. Dataverse counts as many
+    /// against the daily licence entitlement.
+    pub operations: u64,
+}
+
+impl Progress {
+    /// The rows that have an outcome.
+    pub fn done(&self) -> u64 {
+        self.written + self.rejected + self.unknown + self.not_attempted
+    }
+
+    pub(super) fn count(&mut self, status: &Status) {
+        self.already += u64::from(matches!(status, Status::Written { already: true }));
+        *match status {
+            Status::Written { .. } => &mut self.written,
+            Status::Rejected(_) => &mut self.rejected,
+            Status::Unknown(_) => &mut self.unknown,
+            Status::NotAttempted(_) => &mut self.not_attempted,
+        } += 1;
+    }
+}
+
+impl fmt::Debug for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Outcome").field("index", &self.index).field("status", &self.status))
+            .finish_non_exhaustive()
+    }
+}
