@@ -36,9 +36,12 @@ impl Rig {
         reqwest: reqwest::ClientBuilder,
         middleware: TowerMiddleware,
     ) -> ClientWithMiddleware {
+        reqwest_middleware::ClientBuilder::new(self.trusting(reqwest)).with(middleware).build()
+    }
+
+    fn trusting(&self, reqwest: reqwest::ClientBuilder) -> reqwest::Client {
         let certificate = Certificate::from_pem(self.server.certificate_pem().as_bytes()).unwrap();
-        let reqwest = reqwest.no_proxy().tls_certs_only([certificate]).build().unwrap();
-        reqwest_middleware::ClientBuilder::new(reqwest).with(middleware).build()
+        reqwest.no_proxy().tls_certs_only([certificate]).build().unwrap()
     }
 
     fn plain_client(&self) -> ClientWithMiddleware {
@@ -51,6 +54,28 @@ impl Rig {
 
     fn create(&self, client: &ClientWithMiddleware) -> RequestBuilder {
         client.post(self.url()).header("content-type", "application/json").body("{}")
+    }
+}
+
+#[tokio::test]
+async fn batches_go_through_the_client_that_is_given_for_them() {
+    for is_given in [true, false] {
+        let rig = Rig::new().await;
+        rig.emulator.set_cost(|_| dataverse_emulator::Cost::millis(2));
+        let layers = tower::ServiceBuilder::new()
+            .layer(BatchLayer::new())
+            .layer(IdentityBalancerLayer::new(&rig.pool, LeastLoaded))
+            .layer(ConcurrencyLimitLayer::new(&rig.pool, 1))
+            .layer(BearerAuthLayer::new(&rig.pool));
+        let for_batches = is_given.then(|| rig.trusting(reqwest::Client::builder()));
+        let client = rig
+            .client(reqwest::Client::builder(), TowerMiddleware::with_batches(layers, for_batches));
+
+        for response in join_all((0..100).map(|_| rig.create(&client).send())).await {
+            assert_eq!(response.unwrap().status(), 204);
+        }
+        assert_eq!(rig.emulator.rows("accounts").len(), 100);
+        assert_eq!(rig.emulator.calls().iter().any(|call| call.parts.len() > 1), is_given);
     }
 }
 

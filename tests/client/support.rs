@@ -1,5 +1,5 @@
-use dataverse_emulator::{AppUser, Emulator, Server};
-use dataverse_tower::{Body, Builder, Dataverse, Transport};
+use dataverse_emulator::{AppUser, Call, Emulator, Server};
+use dataverse_tower::{Body, Builder, Dataverse, Transport, api::Client};
 use http::Request;
 
 pub(crate) const ACCOUNTS: &str = "/api/data/v9.2/accounts";
@@ -46,4 +46,37 @@ pub(crate) fn create() -> Request<Body> {
 
 pub(crate) async fn status(dataverse: &Dataverse, request: Request<Body>) -> u16 {
     dataverse.send(request).await.unwrap().status().as_u16()
+}
+
+/// An emulator, and the typed client over the recommended stack with these identities.
+pub(crate) fn typed(names: &[&str]) -> (Emulator, Client) {
+    let emulator = Emulator::default();
+    let client = typed_on(&emulator, names, |builder| builder);
+    (emulator, client)
+}
+
+pub(crate) fn typed_on(
+    emulator: &Emulator,
+    names: &[&str],
+    change: impl FnOnce(Builder) -> Builder,
+) -> Client {
+    fastrand::seed(7);
+    with_users(change(in_process(emulator)), emulator, names).0.build().unwrap().client()
+}
+
+/// One text column of every row, sorted.
+pub(crate) fn column(emulator: &Emulator, table: &str, name: &str) -> Vec<String> {
+    let rows = emulator.rows(table);
+    let mut values: Vec<_> =
+        rows.iter().map(|row| row[name].as_str().unwrap_or("").to_owned()).collect();
+    values.sort();
+    values
+}
+
+pub(crate) fn says(text: &'static str) -> impl Fn(&Call) -> bool + Clone {
+    move |call| String::from_utf8_lossy(&call.body).contains(text)
+}
+
+pub(crate) fn ends_with(path: &'static str) -> impl Fn(&Call) -> bool + Clone {
+    move |call| call.uri.path().ends_with(path)
 }

@@ -74,6 +74,9 @@ impl State {
         };
         let batch = self.insert_call(queue.key, terms);
         self.calls[batch.0].stage = mem::replace(&mut self.calls[key].stage, Stage::Idle);
+        if let Stage::Admitted(slot, _) = &mut self.calls[batch.0].stage {
+            slot.attempt.parts = u16::try_from(others.len() + 1).unwrap_or(u16::MAX);
+        }
         let passengers = [key].into_iter().chain(others);
         let departure = Departure {
             slot: Reserved(Arc::new(Mutex::new(Some(Claim::of(queue.clone(), batch))))),

@@ -211,6 +211,7 @@ impl State {
             call: call.id(),
             priority: call.terms.priority,
             in_flight: self.identities[identity].in_flight + 1,
+            parts: 1,
             forced,
             token: None,
         };

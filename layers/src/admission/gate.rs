@@ -83,6 +83,8 @@ pub(crate) struct Attempt {
     pub(crate) priority: Priority,
     /// The identity's calls in flight in all stacks, this one included.
     pub(crate) in_flight: usize,
+    /// The requests that it carries: more than one for a batch.
+    pub(crate) parts: u16,
     /// Admitted by failing open, past gates that were closed.
     pub(crate) forced: bool,
     pub(crate) token: Option<HeaderValue>,

@@ -85,6 +85,7 @@ impl Gate for LimitGate {
             sent: attempt.admitted,
             in_flight_when_sent: attempt.in_flight,
             latency: fate.latency,
+            parts: attempt.parts.into(),
             verdict: fate.verdict,
         };
         contain(|| self.sizing.ended(&load, &sample));

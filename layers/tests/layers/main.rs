@@ -3,6 +3,8 @@
 mod affinity;
 mod auth;
 mod balance;
+mod batch;
+mod batch_equivalence;
 mod breaker;
 mod budget;
 mod classify;

@@ -52,6 +52,8 @@ pub struct Gradient {
     /// The round began with nothing in flight, so its calls met no queue.
     from_idle: bool,
     delivery: Delivery,
+    /// Those of the latest answer. Latencies are for one part.
+    parts: f64,
     served: f64,
     /// Rounds that have shown queueing since the last test, and how many make the next one due.
     untested: u32,
@@ -90,6 +92,7 @@ impl Gradient {
             round: Round::new(ROUND.0, true),
             from_idle: true,
             delivery: Delivery::default(),
+            parts: 1.0,
             served: 0.0,
             untested: 0,
             patience: PATIENCE.0,
@@ -116,17 +119,18 @@ impl Gradient {
     }
 
     /// Overshoots the knee by no more than the gain, however late a round shows it.
-    fn ramp_up(&mut self, load: &Load) {
+    fn ramp_up(&mut self, load: &Load, parts: usize) {
         let Phase::Starting { is_fresh } = self.phase else { return };
         let settled = self.base.filter(|_| !self.from_idle);
         let Some(base) = settled.map(Base::latency).or(self.round.latency()) else { return };
-        let serving = self.delivery.answered(base, self.total, load.now);
+        self.parts = parts as f64;
+        let serving = self.delivery.answered(base * self.parts, self.total, load.now);
         self.total = self.total.max(serving * GAIN.1);
 
         let in_flight = load.total_in_flight as f64;
         if let Some(settled) = settled.filter(|_| is_fresh)
             && in_flight > (1.5 * serving).max(0.9 * self.total)
-            && self.delivery.has_levelled(base, load.now)
+            && self.delivery.has_levelled(base * self.parts, load.now)
         {
             let before = Measure { in_flight, latency: base * in_flight / serving, ..settled.0 };
             self.test(before, serving);
@@ -149,8 +153,9 @@ impl Gradient {
             Phase::Testing { before } => self.conclude_test(before, now, base),
             Phase::Starting { .. } if !is_queueing => {
                 self.base = Some(base.at_similar_load(now));
-                self.phase =
-                    Phase::Starting { is_fresh: !self.delivery.has_levelled(base.latency(), at) };
+                self.phase = Phase::Starting {
+                    is_fresh: !self.delivery.has_levelled(base.latency() * self.parts, at),
+                };
             }
             Phase::Growing { gain } if is_clear => {
                 self.base = Some(base.at_similar_load(now));
@@ -279,7 +284,7 @@ impl Sizing for Gradient {
 
     fn ended(&mut self, load: &Load, sample: &Sample) {
         self.start(load);
-        let is_over = self.round.ended(sample.attempt, sample.answered_in());
+        let is_over = self.round.ended(sample.attempt, sample.per_part());
         if is_over {
             self.thrifty_until.take_if(|until| *until <= load.now);
             let measure = self.round.measure();
@@ -293,7 +298,7 @@ impl Sizing for Gradient {
             tracing::trace!(total = self.total, phase = ?self.phase, ?measure, "resized");
         }
         match sample.verdict {
-            Some(Verdict::Answered) => self.ramp_up(load),
+            Some(Verdict::Answered) => self.ramp_up(load, sample.parts),
             Some(Verdict::Throttled(throttle)) if throttle.kind == ThrottleKind::ExecutionTime => {
                 self.thrifty_until = Some(load.now + THRIFT.0);
             }

@@ -56,7 +56,7 @@ impl LiveGuard {
     }
 
     pub(super) fn live_ended(&mut self, load: &Load, sample: &Sample) {
-        let Some(latency) = sample.answered_in() else { return };
+        let Some(latency) = sample.per_part() else { return };
         let delay = self.usual.get_or_insert_with(|| Usual::new(latency)).delay_in(latency);
         let is_news = self.last_cut.is_none_or(|cut| sample.sent > cut);
         let is_crowded = load.total_in_flight as f64 >= 0.9 * self.room;

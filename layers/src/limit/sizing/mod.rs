@@ -115,6 +115,8 @@ pub struct Sample {
     pub in_flight_when_sent: usize,
     /// How long it took.
     pub latency: Duration,
+    /// The requests that it carried: more than one if [`BatchLayer`](crate::BatchLayer) filled it.
+    pub parts: usize,
     /// What it showed. `None` if its caller left.
     pub verdict: Option<Verdict>,
 }
@@ -123,6 +125,11 @@ impl Sample {
     /// The latency in seconds, if it says anything about the server's speed.
     fn answered_in(&self) -> Option<f64> {
         (self.verdict == Some(Verdict::Answered)).then_some(self.latency.as_secs_f64())
+    }
+
+    /// The same for each part, so that fuller batches do not pass for a queue.
+    fn per_part(&self) -> Option<f64> {
+        Some(self.answered_in()? / self.parts as f64)
     }
 }
 
