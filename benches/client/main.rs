@@ -25,9 +25,10 @@ const RUNS: usize = 7;
 const ROWS_A_RUN: usize = 50_000;
 
 /// The name of each case and its sizes. The bulk writer is first, so that the peak is its own.
-const CASES: [(&str, &[usize]); 9] = [
+const CASES: [(&str, &[usize]); 10] = [
     ("bulk-create", &[100, 100_000, 1_000_000]),
     ("bulk-upsert", &[100, 100_000]),
+    ("bulk-delete", &[100, 100_000, 1_000_000]),
     ("create", &[1]),
     ("query", &[10, 5000]),
     ("query-json", &[10, 5000]),
@@ -127,6 +128,9 @@ async fn time(case: &str, rows: usize) -> f64 {
             }
             "bulk-create" => {
                 bulk(&client, Mode::Create, rows, |n| Row::new(&account).source_key(n)).await
+            }
+            "bulk-delete" => {
+                bulk(&client, Mode::Delete, rows, |n| Row::empty().source_key(n)).await
             }
             _ => {
                 bulk(&client, Mode::Upsert, rows, |n| {

@@ -108,6 +108,8 @@ fn has_plain_body(request: &Request<Body>) -> bool {
         Method::POST | Method::PATCH | Method::PUT => {
             (1..=LARGEST_BODY).contains(&body.len())
                 && media_type.is_some_and(|name| name.starts_with(b"application/json"))
+                // No JSON has this, and a lax server could take it for the end of the part.
+                && memchr::memmem::find(body, b"\n--").is_none()
         }
         _ => false,
     }

@@ -30,7 +30,7 @@ pub(crate) fn by_parts(
             body.cut_short(Error::unknown(ErrorKind::TimedOut, "the reply to a batch stalled"));
         }
         let body = body.buffer(0).await;
-        let parsed = multipart::parse(response.headers(), &body);
+        let parsed = multipart::parse_failures(response.headers(), &body);
         let outer_wait = super::retry_after(response.headers());
         let throttles = parsed.parts.iter().flat_map(Part::responses).filter_map(|response| {
             let Verdict::Throttled(mut throttle) = part(response, "", &*classifier) else {

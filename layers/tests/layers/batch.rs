@@ -341,7 +341,7 @@ async fn nothing_in_a_body_breaks_out_of_its_part() {
     let outcomes = site.run([named("c"), create().map(|_| smuggled.into()), named("d")]).await;
 
     assert_eq!(statuses(&outcomes), [204, 400, 204]);
-    assert_eq!(site.calls().last().unwrap().parts.len(), 3);
+    assert_eq!(site.sizes()[2..], [2, 1]);
     assert_eq!(site.rig.emulator.rows("accounts").len(), 7);
 }
 

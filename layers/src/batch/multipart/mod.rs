@@ -25,13 +25,14 @@
 mod parse;
 
 pub use parse::is_multipart;
-pub(crate) use parse::{Parsed, parse};
+pub(crate) use parse::parse_failures;
 
 use crate::Body;
 use bytes::Bytes;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri, header,
 };
+use parse::{Parsed, parse};
 use std::io::Write;
 use uuid::Uuid;
 

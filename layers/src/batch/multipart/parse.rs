@@ -3,8 +3,9 @@
 use super::{MOST_OPERATIONS, Part};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header};
-use httparse::{EMPTY_HEADER, Header, Status};
+use httparse::{EMPTY_HEADER, Header, ParserConfig, Status};
 use memchr::memmem;
+use std::mem::MaybeUninit;
 
 const MOST_HEADERS: usize = 64;
 
@@ -25,13 +26,29 @@ pub fn is_multipart(headers: &HeaderMap) -> bool {
     headers.get(header::CONTENT_TYPE).is_some_and(|value| names_multipart(value.as_bytes()))
 }
 
-pub(crate) fn parse(headers: &HeaderMap, body: &Bytes) -> Parsed {
+pub(super) fn parse(headers: &HeaderMap, body: &Bytes) -> Parsed {
+    parse_with(headers, body, |entity| response(body, entity))
+}
+
+/// The same, with a blank response for each success, which spares reading its headers.
+pub(crate) fn parse_failures(headers: &HeaderMap, body: &Bytes) -> Parsed {
+    parse_with(headers, body, |entity| match entity.content.starts_with(b"HTTP/1.1 2") {
+        true => Some(Response::default()),
+        false => response(body, entity),
+    })
+}
+
+fn parse_with<'a>(
+    headers: &HeaderMap,
+    body: &'a [u8],
+    response: impl Fn(Entity<'a>) -> Option<Response<Bytes>>,
+) -> Parsed {
     let boundary = headers.get(header::CONTENT_TYPE).and_then(|value| boundary(value.as_bytes()));
     let Some(boundary) = boundary else { return Parsed::default() };
     let (parts, is_complete) = split(body, boundary, |entity| match entity.boundary {
-        None => response(body, entity).map(Part::Response),
+        None => response(entity).map(Part::Response),
         Some(boundary) => {
-            let (responses, is_complete) = split(entity.content, boundary, |e| response(body, e));
+            let (responses, is_complete) = split(entity.content, boundary, &response);
             is_complete.then_some(Part::ChangeSet(responses))
         }
     });
@@ -92,10 +109,15 @@ fn entity(text: &[u8]) -> Option<Entity<'_>> {
 }
 
 fn response(whole: &Bytes, entity: Entity<'_>) -> Option<Response<Bytes>> {
-    let mut headers = [EMPTY_HEADER; MOST_HEADERS];
-    let mut head = httparse::Response::new(&mut headers);
+    let mut headers = [MaybeUninit::uninit(); MOST_HEADERS];
+    let mut head = httparse::Response::new(&mut []);
+    let parsed = ParserConfig::default().parse_response_with_uninit_headers(
+        &mut head,
+        entity.content,
+        &mut headers,
+    );
     // The line break before a boundary belongs to the boundary, but may also end the head.
-    let Ok(Status::Complete(length)) = head.parse(entity.content) else { return None };
+    let Ok(Status::Complete(length)) = parsed else { return None };
     let body = &entity.content[length..];
     let mut response = Response::new(whole.slice_ref(body.strip_suffix(b"\r\n").unwrap_or(body)));
     *response.status_mut() = StatusCode::from_u16(head.code?).ok()?;
@@ -103,7 +125,10 @@ fn response(whole: &Bytes, entity: Entity<'_>) -> Option<Response<Bytes>> {
     let map = response.headers_mut();
     map.reserve(head.headers.len() + SPARE_HEADERS);
     for Header { name, value } in head.headers {
-        map.append(HeaderName::try_from(*name).ok()?, HeaderValue::from_bytes(value).ok()?);
+        map.append(
+            HeaderName::try_from(*name).ok()?,
+            HeaderValue::from_maybe_shared(whole.slice_ref(value)).ok()?,
+        );
     }
     if let Some(id) = entity.id {
         map.insert(&CONTENT_ID, HeaderValue::from_bytes(id).ok()?);
