@@ -13,10 +13,11 @@
 //! | [`CircuitBreakerLayer`] | holds back identities that keep failing |
 //! | [`ConcurrencyLimitLayer`] | calls in flight per identity |
 //! | [`BudgetLayer`] | requests and execution time per five minutes |
+//! | [`SharedBudgetLayer`] | the limit, pauses and budgets across processes |
 //! | [`BearerAuthLayer`] | tokens |
 //! | [`StripAffinityLayer`] | spreads requests over the web servers |
 //!
-//! The breaker, limit, budget and auth layers are *gates*. They may come in any order, and the outermost
+//! The layers from the breaker to auth are *gates*. They may come in any order, and the outermost
 //! one admits requests by itself when there is no balancer. Any other wrong order either works or
 //! fails as not sent, with a message that names the fix.
 //!
@@ -37,6 +38,7 @@ pub mod metrics;
 pub mod pool;
 pub mod request_id;
 pub mod retry;
+pub mod shared;
 
 mod admission;
 mod body;
@@ -66,5 +68,5 @@ pub use {
     affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
     batch::BatchLayer, breaker::CircuitBreakerLayer, budget::BudgetLayer,
     limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
-    retry::ThrottleRetryLayer,
+    retry::ThrottleRetryLayer, shared::SharedBudgetLayer,
 };

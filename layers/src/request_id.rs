@@ -38,7 +38,7 @@ use std::{
 use tower::{BoxError, Layer, Service};
 use uuid::Uuid;
 
-static REQUEST_ID: HeaderName = HeaderName::from_static("x-ms-client-request-id");
+pub(crate) static REQUEST_ID: HeaderName = HeaderName::from_static("x-ms-client-request-id");
 static SESSION_ID: HeaderName = HeaderName::from_static("x-ms-client-session-id");
 
 /// Applies [`RequestId`]. See the [module docs](self).

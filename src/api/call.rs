@@ -1,5 +1,5 @@
 use super::{
-    Client, Error, Options, options,
+    Client, Error, Key, Options, options,
     url::{self, Target},
 };
 use crate::{Body, Operation};
@@ -20,6 +20,8 @@ pub struct Call<T> {
     client: Client,
     method: Method,
     target: Target,
+    /// The row that it is about.
+    key: Option<Key>,
     body: Result<Bytes, Error>,
     pub(crate) options: Options,
     read: Reader<T>,
@@ -32,11 +34,23 @@ impl Call<Response<Bytes>> {
             client,
             method,
             target,
+            key: None,
             body,
             options: Options::default(),
             read: Box::new(|r| r),
         };
         call.extension(Operation::new(name))
+    }
+
+    pub(super) fn on_row(
+        client: &Client,
+        name: &'static str,
+        method: Method,
+        table: &str,
+        key: Key,
+    ) -> Self {
+        let target = Target::table(table).then(key.to_path());
+        Self { key: Some(key), ..Self::new(client, name, method, target) }
     }
 }
 
@@ -68,9 +82,10 @@ impl<T: 'static> Call<T> {
         self.prefer("return=representation").reading(json)
     }
 
-    /// Gives `None` if the row does not exist.
+    /// Gives `None` if the row to retrieve, update or delete does not exist.
     pub fn optional(self) -> Call<Option<T>> {
-        self.none_if(Error::is_not_found)
+        let key = self.key.clone();
+        self.none_if(move |error| key.is_some_and(|key| error.says_missing(&key)))
     }
 
     /// Makes a retrieve give `None` if the row still has this ETag.
@@ -83,11 +98,14 @@ impl<T: 'static> Call<T> {
         self.with_reader(|_| Box::new(|result| result))
     }
 
-    fn none_if(self, is_none: fn(&Error) -> bool) -> Call<Option<T>> {
+    fn none_if(
+        self,
+        is_none: impl FnOnce(&Error) -> bool + Send + Sync + 'static,
+    ) -> Call<Option<T>> {
         self.with_reader(|read| {
-            Box::new(move |result| match result {
-                Err(error) if is_none(&error) => Ok(None),
-                result => read(result).map(Some),
+            Box::new(move |result| match result.as_ref().is_err_and(is_none) {
+                true => Ok(None),
+                false => read(result).map(Some),
             })
         })
     }
@@ -100,8 +118,8 @@ impl<T: 'static> Call<T> {
     }
 
     fn with_reader<R>(self, make: impl FnOnce(Reader<T>) -> Reader<R>) -> Call<R> {
-        let Self { client, method, target, body, options, read } = self;
-        Call { client, method, target, body, options, read: make(read) }
+        let Self { client, method, target, key, body, options, read } = self;
+        Call { client, method, target, key, body, options, read: make(read) }
     }
 
     pub(super) fn sending(self, value: &(impl Serialize + ?Sized)) -> Self {
@@ -117,7 +135,7 @@ impl<T: 'static> Call<T> {
         Self { body, ..self }
     }
 
-    /// Puts `options` under those that the call has set for itself.
+    /// Adds the options of the query or job that the call is made for.
     pub(crate) fn under(mut self, options: &Options) -> Self {
         let own = std::mem::replace(&mut self.options, options.clone());
         for (name, value) in &own.headers {
@@ -133,7 +151,7 @@ impl<T: 'static> Call<T> {
     }
 
     pub(super) fn prepare(self, longest_url: usize) -> (Result<Request<Bytes>, Error>, Reader<T>) {
-        let Self { client, method, target, body, options, read } = self;
+        let Self { client, method, target, body, options, read, .. } = self;
         let prepare = || {
             options.check()?;
             let mut request = Request::new(body?);
@@ -176,7 +194,7 @@ async fn exchange(client: &Client, request: Request<Bytes>) -> Result<Response<B
     collect(client.send(request.map(Body::from)).await?).await
 }
 
-pub(super) async fn collect(response: Response<Body>) -> Result<Response<Bytes>, Error> {
+async fn collect(response: Response<Body>) -> Result<Response<Bytes>, Error> {
     let (head, body) = response.into_parts();
     match body.bytes().await {
         Ok(body) => succeeded(Response::from_parts(head, body)),
@@ -195,16 +213,19 @@ pub(super) fn succeeded(response: Response<Bytes>) -> Result<Response<Bytes>, Er
 pub(super) fn json<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<T, Error> {
     let body = if response.body().is_empty() { &b"null"[..] } else { response.body() };
     serde_json::from_slice(body).map_err(|error| {
-        let text = error.to_string();
-        // Of serde's messages, only this one is sure to quote no value.
-        let summary = match error.classify() {
-            Category::Data if text.starts_with("missing field") => {
-                format!("the answer has a {text}")
-            }
-            Category::Data => format!("the answer does not fit {}", std::any::type_name::<T>()),
-            _ => "the answer is not JSON, or was cut off".to_owned(),
-        };
-        Error::unreadable(summary, response, Some(error.into()))
+        let (text, name) = (error.to_string(), std::any::type_name::<T>());
+        // What serde found is a value of some row; what it wanted is not.
+        let wanted = text.rfind(", expected ").map(|at| &text[at + 2..]);
+        let summary =
+            match (error.classify(), wanted.or(text.starts_with("missing field").then_some(&text)))
+            {
+                (Category::Data, Some(wanted)) => {
+                    format!("the answer does not fit {name}: {wanted}")
+                }
+                (Category::Data, None) => format!("the answer does not fit {name}"),
+                _ => "the answer is not JSON, or was cut off".to_owned(),
+            };
+        Error::unreadable(summary, response, None)
     })
 }
 

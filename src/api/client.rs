@@ -65,7 +65,7 @@ impl Client {
         table: &str,
         key: impl Into<Key>,
     ) -> Call<T> {
-        Call::new(self, "retrieve", Method::GET, row(table, key)).reading(json)
+        Call::on_row(self, "retrieve", Method::GET, table, key.into()).reading(json)
     }
 
     /// Changes the given columns of a row. It never creates one.
@@ -75,7 +75,7 @@ impl Client {
         key: impl Into<Key>,
         values: &(impl Serialize + ?Sized),
     ) -> Call<()> {
-        Call::new(self, "update", Method::PATCH, row(table, key))
+        Call::on_row(self, "update", Method::PATCH, table, key.into())
             .sending(values)
             .if_match("*")
             .reading(done)
@@ -88,12 +88,12 @@ impl Client {
         key: impl Into<Key>,
         values: &(impl Serialize + ?Sized),
     ) -> Call<()> {
-        Call::new(self, "upsert", Method::PATCH, row(table, key)).sending(values).reading(done)
+        Call::on_row(self, "upsert", Method::PATCH, table, key.into()).sending(values).reading(done)
     }
 
     /// Deletes a row.
     pub fn delete(&self, table: &str, key: impl Into<Key>) -> Call<()> {
-        Call::new(self, "delete", Method::DELETE, row(table, key)).reading(done)
+        Call::on_row(self, "delete", Method::DELETE, table, key.into()).reading(done)
     }
 
     /// Adds the row `related` to a collection of the row `owner`. Each is a table and a key.

@@ -1,3 +1,4 @@
+use super::Key;
 use crate::{Delivery, Receipt};
 use bytes::Bytes;
 use http::{Response, StatusCode};
@@ -9,7 +10,8 @@ use tower::BoxError;
 /// Dataverse's error codes, as [`Error::code`] gives them.
 pub(crate) mod codes {
     pub(crate) const DUPLICATE_ID: &str = "0x80040237";
-    pub(crate) const NO_SUCH_ROW: [&str; 2] = ["0x80040217", "0x80060891"];
+    pub(crate) const NO_SUCH_ID: &str = "0x80040217";
+    pub(crate) const NO_SUCH_KEY: &str = "0x80060891";
     pub(crate) const SQL: &str = "0x80044150";
     pub(crate) const SQL_TIMEOUT: &str = "0x80044151";
     pub(crate) const ROLLED_BACK: &str = "0x80040255";
@@ -95,9 +97,21 @@ impl Error {
         of_answer.or_else(|| self.of_stack()?.retry_after())
     }
 
-    /// Whether the row does not exist. A table that does not exist is another error.
+    /// Whether some row does not exist: the one that was asked for, or another, such as the target
+    /// of a lookup. [`Call::optional`](super::Call::optional) tells them apart.
     pub fn is_not_found(&self) -> bool {
-        self.code().is_some_and(|code| codes::NO_SUCH_ROW.contains(&code))
+        matches!(self.code(), Some(codes::NO_SUCH_ID | codes::NO_SUCH_KEY))
+    }
+
+    /// Whether it is the row with this key that does not exist.
+    pub(crate) fn says_missing(&self, key: &Key) -> bool {
+        let words =
+            self.message().unwrap_or_default().split(|c: char| !c.is_ascii_hexdigit() && c != '-');
+        let mut named = words.filter_map(|word| word.parse().ok()).peekable();
+        match self.code() {
+            Some(codes::NO_SUCH_ID) => named.peek().is_none() || named.any(|id| key.has(id)),
+            code => code == Some(codes::NO_SUCH_KEY) && key.id().is_none(),
+        }
     }
 
     /// The error of the layers, if the call ended without a response.
@@ -139,6 +153,10 @@ impl Error {
 
     /// For a response that is not a success.
     pub(super) fn of_response(response: &Response<Bytes>) -> Self {
+        Self::of_reply(response, false)
+    }
+
+    pub(super) fn of_reply(response: &Response<Bytes>, may_have_run: bool) -> Self {
         #[derive(Deserialize)]
         struct Envelope {
             error: Fault,
@@ -150,6 +168,7 @@ impl Error {
         let status = response.status();
         let is_dataverses = fault.as_ref().is_some_and(|fault| fault.code.starts_with("0x"));
         let (kind, summary) = match status.as_u16() {
+            _ if may_have_run => (ErrorKind::Unknown, "outcome unknown"),
             502..=504 => (ErrorKind::Unknown, "outcome unknown"),
             500.. if !is_dataverses => (ErrorKind::Unknown, "outcome unknown"),
             _ => (ErrorKind::Refused, "refused"),

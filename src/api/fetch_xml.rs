@@ -68,9 +68,13 @@ impl FetchXml {
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
         // The server heeds one such preference, so the caller's own is widened to all.
         let own = self.options.headers.get("prefer").and_then(|list| list.to_str().ok());
-        match own.is_some_and(|list| list.contains("odata.include-annotations")) {
-            true => self.options.set("prefer", "odata.include-annotations=\"*\""),
-            false => self.options.add("prefer", PAGING),
+        let widen = |own: &str| {
+            let (before, rest) = own.split_once("odata.include-annotations=\"")?;
+            Some(format!("{before}odata.include-annotations=\"*\"{}", rest.split_once('"')?.1))
+        };
+        match own.and_then(widen) {
+            Some(widened) => self.options.set("prefer", &widened),
+            None => self.options.add("prefer", PAGING),
         }
         let template = self.template;
         let first_page = root_attribute(&template.xml, "page").and_then(|page| page.parse().ok());
@@ -102,6 +106,12 @@ impl Template {
             match self.parameters.iter().find(|(name, _)| name == text) {
                 Some((_, Literal(Value::Null))) => {
                     Err(format!("{text} is null; use the null operator").into())
+                }
+                None if text
+                    .strip_prefix('@')
+                    .is_some_and(|name| super::url::name("", name).is_ok()) =>
+                {
+                    Err(format!("{text} has been given no value").into())
                 }
                 found => {
                     found.map(|(_, value)| value.to_plain()).transpose().map_err(BoxError::from)

@@ -46,6 +46,12 @@ impl Key {
         self.id.filter(|_| self.columns.is_empty())
     }
 
+    pub(super) fn has(&self, id: Uuid) -> bool {
+        let is_id =
+            |(_, value): &(_, Literal)| value.to_plain().is_ok_and(|text| text.parse() == Ok(id));
+        self.id == Some(id) || self.columns.iter().any(is_id)
+    }
+
     pub(crate) fn columns(&self) -> &[(String, Literal)] {
         &self.columns
     }

@@ -49,7 +49,9 @@ impl<T: DeserializeOwned + Send + 'static> Rows<T> {
                     let Some(call) = call else { return Ok::<_, Error>(None) };
                     let response = call.await?;
                     let identity = response.extensions().get().and_then(Receipt::identity);
-                    identity.map(|identity| options.extensions.insert(Pinned::to(identity)));
+                    if let Some(identity) = identity {
+                        options.extensions.insert(Pinned::to(identity));
+                    }
                     let page: Page<T> = json(&response)?;
                     let target = next(&page);
                     Ok(Some((stream::iter(page.value).map(Ok), (target, options, next))))

@@ -51,10 +51,16 @@ impl Target {
         Self(self.0.and_then(|text| Ok(format!("{text}{}", more?))))
     }
 
+    /// Sets a query option, in place of any earlier value.
     pub(super) fn option(self, option: &str, value: &str) -> Self {
-        let has_query = self.0.as_ref().is_ok_and(|text| text.contains('?'));
-        let separator = if has_query { '&' } else { '?' };
-        self.then(Ok(format_args!("{separator}{option}={}", escape(value))))
+        Self(self.0.map(|text| {
+            let (path, query) = text.split_once('?').unwrap_or((&text, ""));
+            let is_other =
+                |pair: &&str| pair.split_once('=').is_some_and(|(name, _)| name != option);
+            let others: String =
+                query.split('&').filter(is_other).flat_map(|pair| [pair, "&"]).collect();
+            format!("{path}?{others}{option}={}", escape(value))
+        }))
     }
 
     /// Gives a parameter alias its value.

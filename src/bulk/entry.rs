@@ -1,6 +1,6 @@
 //! A row that has been found fit to send, and what identifies it.
 
-use super::{Mode, Outcome, Row, Status, plan::Plan, row::namespace_of};
+use super::{Mode, Outcome, Row, Status, plan::Plan};
 use crate::api::{Error, Key};
 use serde::{
     Deserialize, Deserializer,
@@ -14,6 +14,8 @@ use uuid::Uuid;
 /// What a row costs in memory beside its text.
 const OVERHEAD: usize = 512;
 const LARGEST_ROW: usize = 16 * 1024 * 1024;
+/// Dataverse allows 900 bytes, and encoding can make each of them nine.
+const LONGEST_KEY: usize = 10_000;
 const PARTITION: &str = "partitionid";
 
 /// Equal for rows that Dataverse may take for the same. Workers split their input by it, so it is
@@ -106,7 +108,7 @@ impl Identity {
             Some(partition) => Key::new(id_column, id).and(PARTITION, partition),
             None => id.into(),
         };
-        key.to_path()?;
+        check(&key)?;
         Ok(Self { key, id: Some(id), is_derived, fingerprint: id })
     }
 
@@ -122,7 +124,7 @@ impl Identity {
         if own_id.is_some() && plan.mode != Mode::Delete {
             return Err(Error::invalid("the row has both an alternate key and an id; give it one"));
         }
-        key.to_path()?;
+        check(key)?;
         let mut parts = Vec::new();
         for (column, value) in key.columns() {
             let value = value.to_plain()?;
@@ -137,8 +139,15 @@ impl Identity {
             key: key.clone(),
             id: None,
             is_derived: false,
-            fingerprint: namespace_of(&parts.concat()),
+            fingerprint: Uuid::new_v5(&Uuid::nil(), parts.concat().as_bytes()),
         })
+    }
+}
+
+fn check(key: &Key) -> Result<(), Error> {
+    match key.to_path()?.len() {
+        ..=LONGEST_KEY => Ok(()),
+        _ => Err(Error::invalid("the row's key is longer than Dataverse allows")),
     }
 }
 

@@ -5,7 +5,7 @@ use super::{
     plan::Plan,
     steps::{self, Event},
 };
-use crate::api::{Error, ErrorKind};
+use crate::api::{Error, ErrorKind, codes};
 use futures_util::Stream;
 use std::{
     collections::VecDeque,
@@ -27,7 +27,7 @@ const MOST_WAITING: usize = 4;
 /// How long rows wait for a slow input to fill their call.
 const LINGER: Duration = Duration::from_millis(250);
 
-const FLOOD_WINDOW: usize = 1000;
+const FLOOD_WINDOW: u64 = 1000;
 
 /// Rows read between two chances for other tasks to run.
 const READS_A_TURN: usize = 64;
@@ -84,19 +84,14 @@ impl<S> Job<S> {
     }
 
     /// Starts no more calls. Those that have been started finish, and the rest of the input comes
-    /// out as not attempted.
+    /// out as not attempted. The job ends when the input does, so close one that is a channel.
     pub fn stop(&mut self) {
-        self.stop_for(|| "the job was stopped".to_owned());
+        self.plan.stop(&Error::new(ErrorKind::NotRun, "the job was stopped"));
     }
 
     /// Why the job has stopped before the end of its input, if it has.
     pub fn stopped_by(&self) -> Option<Error> {
         self.plan.pace.lock().stopped_by.clone()
-    }
-
-    fn stop_for(&self, cause: impl FnOnce() -> String) {
-        let mut pace = self.plan.pace.lock();
-        pace.stopped_by.get_or_insert_with(|| Error::new(ErrorKind::NotRun, cause()));
     }
 
     fn take_in(&mut self, row: Row, stopped_by: Option<&Error>) {
@@ -134,13 +129,18 @@ impl<S> Job<S> {
 
     fn report(&mut self, outcome: Outcome) {
         self.progress.count(&outcome.status);
-        if let Status::Rejected(error) | Status::Unknown(error) = &outcome.status {
+        // Ids that are taken must not keep a second run from reaching the rows that it has to add.
+        if let Status::Rejected(error) | Status::Unknown(error) = &outcome.status
+            && error.code() != Some(codes::DUPLICATE_ID)
+        {
             let done = self.progress.done();
-            while self.failures.pop_front_if(|at| *at + FLOOD_WINDOW as u64 <= done).is_some() {}
+            while self.failures.pop_front_if(|at| *at + FLOOD_WINDOW <= done).is_some() {}
             self.failures.push_back(done);
             if self.failures.len() > self.most_failures {
                 let (count, last) = (self.failures.len(), error.code().unwrap_or("no code"));
-                self.stop_for(|| format!("the job stopped after {count} failures in {FLOOD_WINDOW} rows (last: {last})"));
+                let cause =
+                    format!("stopped by {count} failures in {FLOOD_WINDOW} rows (last: {last})");
+                self.plan.stop(&Error::new(ErrorKind::NotRun, cause));
             }
         }
         self.outcomes.push_back(outcome);

@@ -16,6 +16,8 @@ pub(super) struct Pace {
     pub(super) together: Size,
     pub(super) singly: Size,
     pub(super) has_multiple: bool,
+    /// Whether the latest rows could go in a `*Multiple` message.
+    pub(super) rows_suit_multiple: bool,
     /// A bad row does not fail the others in its call.
     is_forgiving: bool,
     bad_share: f64,
@@ -44,6 +46,7 @@ impl Pace {
             together: size(100.0, if is_elastic { 100.0 } else { 1000.0 }),
             singly: size(50.0, MOST_OPERATIONS as f64),
             has_multiple,
+            rows_suit_multiple: true,
             is_forgiving: is_elastic,
             bad_share: 0.0,
             is_resuming: false,
@@ -63,7 +66,11 @@ impl Pace {
     /// How many rows the next call should have.
     pub(super) fn rows(&self) -> usize {
         let together = self.together.rows();
-        if self.sends_together(together) { together } else { self.singly.rows() }
+        if self.rows_suit_multiple && self.sends_together(together) {
+            together
+        } else {
+            self.singly.rows()
+        }
     }
 
     pub(super) fn row_ended(&mut self, was_refused: bool) {

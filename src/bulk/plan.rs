@@ -1,7 +1,7 @@
 //! What a job's tasks share, and the calls that they make.
 
-use super::{Mode, entry::Entry, pace::Pace};
-use crate::api::{Call, Client, Options, Table};
+use super::{Mode, entry::Entry, pace::Pace, readback};
+use crate::api::{Call, Client, Error, Options, Table};
 use bytes::Bytes;
 use http::Response;
 use parking_lot::Mutex;
@@ -29,6 +29,11 @@ struct Payload<'a> {
 }
 
 impl Plan {
+    /// Starts no more writes. The first cause is kept.
+    pub(super) fn stop(&self, cause: &Error) {
+        self.pace.lock().stopped_by.get_or_insert_with(|| cause.clone());
+    }
+
     /// Whether the row can go in a `*Multiple` message.
     pub(super) fn suits_multiple(&self, entry: &Entry) -> bool {
         match self.mode {
@@ -79,9 +84,10 @@ impl Plan {
 
     pub(super) fn read_one(&self, entry: &Entry) -> Call<Response<Bytes>> {
         let call = self.client.retrieve::<()>(&self.entity_set, &entry.identity.key).response();
-        match self.mode {
-            Mode::Delete => call.select([&self.table.primary_id_attribute]),
-            _ => call,
+        let values = entry.values(self).filter(|_| self.mode != Mode::Delete);
+        match readback::columns(values) {
+            Some(columns) => call.select(columns.iter().chain([&self.table.primary_id_attribute])),
+            None => call,
         }
     }
 }

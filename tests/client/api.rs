@@ -43,6 +43,9 @@ async fn a_row_is_created_read_changed_and_deleted() {
     let changed = client.upsert("accounts", id, &account("Fabrikam")).returning::<Account>();
     assert_eq!(changed.select(["name"]).await.unwrap(), account("Fabrikam"));
 
+    let misfit = client.retrieve::<Vec<u8>>("accounts", id).await.unwrap_err().to_string();
+    assert!(misfit.contains("expected a sequence"), "{misfit}");
+
     client.delete("accounts", id).await.unwrap();
     assert!(emulator.rows("accounts").is_empty());
     assert_eq!(client.retrieve::<Account>("accounts", id).optional().await.unwrap(), None);
@@ -172,6 +175,9 @@ async fn rows_are_associated_and_disassociated() {
     let bind = json!({ "parentcustomerid_account@odata.bind": key.reference("accounts").unwrap() });
     client.update("contacts", contact, &bind).await.unwrap();
     assert_eq!(parent(), account);
+
+    let bind = json!({ "parentcustomerid_account@odata.bind": Key::from(Uuid::max()).reference("accounts").unwrap() });
+    assert!(client.update("contacts", contact, &bind).optional().await.unwrap_err().is_not_found());
 }
 
 #[tokio::test(start_paused = true)]
@@ -183,7 +189,8 @@ async fn values_in_queries_stay_values() {
         r#"<condition attribute="name" operator="in"><value>@name</value></condition>"#;
     for name in AWKWARD {
         let query = client.query("accounts").filter("name eq @name").filter("name ne null");
-        let found: Vec<Account> = query.param("name", name).rows().try_collect().await.unwrap();
+        let found: Vec<Account> =
+            query.param("name", "replaced").param("name", name).rows().try_collect().await.unwrap();
         assert_eq!(found, [account(name)]);
 
         for condition in [as_attribute, as_element] {
@@ -245,6 +252,7 @@ async fn a_query_that_cannot_be_sent_ends_with_the_cause() {
         (client.query("accounts").param("v", f64::NAN).rows(), "finite"),
         (client.query("accounts").param("v", Literal::date_time("1 or 2")).rows(), "a date"),
         (client.fetch_xml("accounts", "<fetch></entity>").rows(), "FetchXML is not valid"),
+        (client.fetch_xml("accounts", "<fetch top='@n'/>").rows(), "@n has been given no value"),
         (client.fetch_xml("accounts", "<fetch/>").param("v", 1).rows(), "exactly @v"),
     ] {
         let [Err(error)] = &rows.collect::<Vec<_>>().await[..] else { panic!("{cause}") };

@@ -295,8 +295,7 @@ async fn rows_that_cannot_be_read_back_end_as_unknown() {
 #[tokio::test(start_paused = true)]
 async fn the_same_job_after_a_crash_finishes_it_without_duplicates() {
     let own_id = |n: usize| {
-        let values =
-            json!({ "accountid": Uuid::from_u128(n as u128 + 1), "name": "x", "revenue": 1.50 });
+        let values = json!({ "accountid": Uuid::from_u128(n as u128 + 1), "name": "x", "revenue": 0.1 + 0.2 });
         Row::new(&values)
     };
     for make in [customer, own_id] {
@@ -451,4 +450,44 @@ async fn a_job_that_cannot_start_names_the_cause() {
     }
     let (outcomes, _) = run(client.bulk("accounts", Mode::Create), [customer(1)]).await;
     assert!(matches!(&outcomes[0].status, Status::Rejected(e) if e.to_string().contains("job_id")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_waits_for_a_slow_call_that_a_gateway_gave_up_on() {
+    let emulator = Emulator::default();
+    let server = emulator.clone();
+    let gateway = tower::service_fn(move |request| {
+        let response = timeout(secs(230), tower::ServiceExt::oneshot(server.clone(), request));
+        let gave_up = http::Response::builder().status(502).body(Default::default()).unwrap();
+        async { response.await.unwrap_or(Ok(gave_up)) }
+    });
+    let client = typed_on(&emulator, &["a"], |builder| {
+        builder.transport(dataverse_tower::Transport::new(gateway))
+    });
+    emulator.inject(Fault::slow(secs(300)).when(ends_with("Multiple")));
+    let rows = |name: &'static str| (0..50).map(move |n| keyed(&n.to_string(), name));
+    run(job(&client, Mode::Upsert), rows("first").chain(rows("second"))).await;
+    sleep(secs(600)).await;
+    assert_eq!(column(&emulator, "accounts", "name"), ["second"; 50]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_row_that_fails_every_call_it_is_in_takes_no_other_with_it() {
+    for status in [400, 403, 502] {
+        let (emulator, client) = typed(&["a"]);
+        emulator.inject(Fault::status(status).when(says("Customer 7\"")).always());
+        let long_key = keyed(&"é".repeat(11_000), "x");
+        let (outcomes, progress) =
+            run(job(&client, Mode::Upsert), (0..100).map(customer).chain([long_key])).await;
+        assert_eq!((progress.written, emulator.rows("accounts").len()), (99, 99), "{status}");
+        assert_eq!(code(&outcomes[100]), Some("unsent"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_rows_absence_does_not_count_as_a_delete() {
+    let (_emulator, client) = typed(&["a"]);
+    run(job(&client, Mode::Create), (0..30).map(customer)).await;
+    let as_nobody = job(&client, Mode::Delete).impersonate(Uuid::max());
+    assert_eq!(run(as_nobody, (0..30).map(customer)).await.1.rejected, 30);
 }

@@ -108,18 +108,21 @@ async fn a_throttled_change_set_is_sent_again_only_where_it_was_rolled_back() {
         }
         let results = batch.send().await.unwrap();
         assert_eq!(column(&emulator, table, "lastname"), expected);
-        assert_eq!(results.errors().count() == 0, expected.len() == 2);
+        let first = results.errors().next().map(|(_, error)| error.kind());
+        assert_eq!(first, (expected.len() == 1).then_some(ErrorKind::Unknown));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_lost_batch_is_unknown_and_is_not_sent_again() {
-    let (emulator, client) = typed(&["a"]);
-    emulator.inject(Fault::status(502).after_commit().when(ends_with("$batch")));
-    let mut batch = client.batch();
-    batch.add(contact(&client, "a"));
-    assert_eq!(batch.send().await.unwrap_err().kind(), ErrorKind::Unknown);
-    assert_eq!(emulator.rows("contacts").len(), 1);
+    for fault in [Fault::status(502), Fault::error(500, "0x80040216", "halfway")] {
+        let (emulator, client) = typed(&["a"]);
+        emulator.inject(fault.after_commit().when(ends_with("$batch")));
+        let mut batch = client.batch();
+        batch.add(contact(&client, "a"));
+        assert_eq!(batch.send().await.unwrap_err().kind(), ErrorKind::Unknown);
+        assert_eq!(emulator.rows("contacts").len(), 1);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,10 +140,11 @@ async fn impersonation_reaches_the_batch_and_every_part() {
         [other.user_id(), other.user_id()]
     );
 
-    let mut mixed = client.batch();
-    mixed.add(contact(&client, "c").impersonate(id));
-    mixed.add(contact(&client, "d"));
-    assert!(mixed.send().await.unwrap_err().to_string().contains("impersonation"));
+    for mut mixed in [client.batch(), client.batch().impersonate(id)] {
+        mixed.add(contact(&client, "c").impersonate_system_user(id));
+        mixed.add(contact(&client, "d"));
+        assert!(mixed.send().await.unwrap_err().to_string().contains("impersonation"));
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -23,7 +23,9 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
+use tokio::sync::oneshot;
 
 use tower::{BoxError, Service};
 use tracing::Span;
@@ -47,6 +49,7 @@ pin_project! {
         Queued { service: S, request: Request<B>, alarm: Alarm },
         Sent { #[pin] response: F, span: Span, watch: Watch },
         Classifying { classified: BoxFuture<Classified> },
+ HeldBack { result: BoxFuture<Result<Response<Body>, Error>> },
         Done,
     }
 }
@@ -58,6 +61,7 @@ struct Trip {
     observer: Option<Observer>,
     hold_slot: bool,
     read_parts: bool,
+    hold_reply_for: Option<oneshot::Receiver<()>>,
 }
 
 impl<S, B> Admit<S, B>
@@ -77,6 +81,7 @@ where
             observer,
             hold_slot: request.extensions().get::<HoldSlot>().is_some(),
             read_parts: request.extensions().get::<ReadParts>().is_some(),
+            hold_reply_for: None,
         };
         Self { step: Step::Queued { service, request, alarm: Alarm::default() }, trip }
     }
@@ -145,7 +150,11 @@ where
                     if let (Ok(response), Some(_)) = (&mut result, verdict) {
                         this.step.set(Step::Done);
                         trip.deliver(response, verdict);
-                        return Poll::Ready(result);
+                        match trip.hold_reply_for.take() {
+                            None => return Poll::Ready(result),
+                            Some(signal) => this.step.set(hold_back(result, signal)),
+                        }
+                        continue;
                     }
                     // The head of a 429 is enough to pause on, should the caller leave during its body.
                     trip.claim.provisional = (result.as_ref().ok())
@@ -162,11 +171,27 @@ where
                     if let Ok(response) = &mut result {
                         trip.deliver(response, verdict);
                     }
-                    return Poll::Ready(result.map_err(|error| trip.fail(error, verdict)));
+                    let result = result.map_err(|error| trip.fail(error, verdict));
+                    match trip.hold_reply_for.take() {
+                        None => return Poll::Ready(result),
+                        Some(signal) => this.step.set(hold_back(result, signal)),
+                    }
                 }
+                StepProj::HeldBack { result } => return result.as_mut().poll(cx),
                 StepProj::Done => panic!("polled after completion"),
             }
         }
+    }
+}
+
+#[cold]
+fn hold_back<S, B, F>(
+    result: Result<Response<Body>, Error>,
+    signal: oneshot::Receiver<()>,
+) -> Step<S, B, F> {
+    const LONGEST: Duration = Duration::from_millis(250);
+    Step::HeldBack {
+        result: Box::pin(async move { (tokio::time::timeout(LONGEST, signal).await, result).1 }),
     }
 }
 
@@ -214,6 +239,7 @@ impl Trip {
     fn finish(&mut self, ending: Ending) -> Receipt {
         let verdict = ending.verdict;
         let Some(account) = self.claim.finish(ending) else { return Receipt::new() };
+        self.hold_reply_for = account.hold_reply_for;
         let (identity, took) = account.attempt.filter(|_| verdict.is_some()).unzip();
         let verdict = verdict.filter(|_| identity.is_some());
         let pool = &self.claim.queue.pool;

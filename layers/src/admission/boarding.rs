@@ -5,7 +5,7 @@
 
 use super::{
     CallId, Claim, QueueHandle, State,
-    call::{CallKey, Phase, Stage, Terms},
+    call::{CallKey, Stage, Terms},
     line::{LaneKey, Place},
 };
 use crate::{
@@ -43,18 +43,11 @@ pub(crate) struct Passenger {
 }
 
 impl State {
-    /// Starts a batch if the call has a slot on offer, and others wait that can share it.
-    #[inline]
-    pub(super) fn board(&mut self, key: CallKey, queue: &Handle<QueueHandle>) {
-        let call = &self.calls[key];
-        if let (Some(seat), Stage::Admitted(_, Phase::Offered)) = (&call.terms.seat, &call.stage) {
-            self.fill(key, &seat.clone(), queue);
-        }
-    }
-
-    fn fill(&mut self, key: CallKey, seat: &Seat, queue: &Handle<QueueHandle>) {
+    /// Starts a batch with the slot that the call is offered, if others wait that can share it.
+    /// Returns whether it did.
+    pub(super) fn board(&mut self, key: CallKey, seat: &Seat, queue: &Handle<QueueHandle>) -> bool {
         let priority = self.calls[key].terms.priority;
-        let Ok(route) = self.route(key) else { return };
+        let Ok(route) = self.route(key) else { return false };
         let lane = self.queues[queue.key].line.calls_in(LaneKey { priority, route });
         // What is left for the other slots, when they come free, is about as much.
         let slots: usize = self.identities.iter().map(|identity| identity.in_flight).sum();
@@ -62,7 +55,7 @@ impl State {
         let seated = |key: CallKey| Some((key, self.calls[key].terms.seat.as_deref()?));
         let others = seat.choose(lane.take(FARTHEST).filter_map(seated), most, priority);
         if others.is_empty() {
-            return;
+            return false;
         }
 
         // With no time to wait, a batch that loses its slot lets its passengers go back.
@@ -86,6 +79,7 @@ impl State {
             classifier: queue.settings.classifier.clone(),
         };
         self.cx.effects.jobs.push(seat.depart(departure));
+        true
     }
 
     fn take_aboard(&mut self, key: CallKey, pool: &Pool) -> Option<Passenger> {

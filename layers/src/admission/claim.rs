@@ -2,13 +2,13 @@
 //! that travels down the stack.
 
 use super::{
-    CallId, GateHandle, QueueHandle, State,
+    CallId, GateHandle, Intent, QueueHandle, State,
     call::{CallKey, Phase, Terms},
     gate::GateSet,
-    state::{Account, Ending, Pass, SENT_TWICE, Standing},
+    state::{Account, Asker, Ending, Pass, SENT_TWICE, Standing},
 };
 use crate::{Error, Pool, classify::Verdict, handle::Handle, pool::IdentityId};
-use http::{HeaderMap, HeaderValue, Request, header};
+use http::{HeaderValue, Request, header};
 use std::{
     fmt,
     pin::Pin,
@@ -45,11 +45,10 @@ impl Claim {
     ) -> Poll<Result<(tracing::Span, Watch), Error>> {
         let mut terms = self.entry.is_none().then(|| Terms::of(request.extensions()));
         let (queue, entry) = (&self.queue, &mut self.entry);
-        let pass = ready!(poll_pass(&queue.pool, alarm, cx, |state| {
+        let asker = Asker { intent: Intent::of(request), queue: Some(queue) };
+        let pass = ready!(poll_pass(&queue.pool, &asker, alarm, cx, |state| {
             let enter = || state.enter(queue.key, terms.take().unwrap_or_default());
-            let (key, _) = *entry.get_or_insert_with(enter);
-            state.board(key, queue);
-            Some(key)
+            Some(entry.get_or_insert_with(enter).0)
         }))?;
         let span = tracing::debug_span!(
             "dataverse.attempt",
@@ -176,10 +175,10 @@ impl Ticket {
     }
 
     /// Has the ticket's queue heed `gate` from now on, and waits for a ticket that covers it.
-    pub(super) async fn extend(
+    pub(super) async fn extend<B>(
         &mut self,
         gate: &GateHandle,
-        headers: &mut HeaderMap,
+        request: &mut Request<B>,
     ) -> Result<(), Error> {
         if !self.is_for_pool_of(gate) {
             return Err(Error::misconfigured(
@@ -189,8 +188,9 @@ impl Ticket {
         let (key, id) = self.entry;
         let mut keep_identity = Some(self.name.get().is_some());
         let mut alarm = Alarm::default();
+        let asker = Asker { intent: Intent::of(request), queue: None };
         let pass = std::future::poll_fn(|cx| {
-            poll_pass(&gate.pool, &mut alarm, cx, |state| {
+            poll_pass(&gate.pool, &asker, &mut alarm, cx, |state| {
                 state.is_current(key, id).then(|| {
                     keep_identity.take().inspect(|&keep| state.enlist(key, gate.key, keep));
                     key
@@ -199,7 +199,7 @@ impl Ticket {
         });
         Pass { identity: self.identity, gates: self.gates, token: self.token, .. } = pass.await?;
         if let Some(token) = self.token.take_if(|_| self.authorized) {
-            headers.insert(header::AUTHORIZATION, token);
+            request.headers_mut().insert(header::AUTHORIZATION, token);
         }
         Ok(())
     }
@@ -235,12 +235,13 @@ fn name_of(pool: &Pool, identity: IdentityId) -> Arc<str> {
 
 fn poll_pass(
     pool: &Pool,
+    asker: &Asker<'_>,
     alarm: &mut Alarm,
     cx: &mut Context<'_>,
     mut find: impl FnMut(&mut State) -> Option<CallKey>,
 ) -> Poll<Result<Pass, Error>> {
     loop {
-        match pool.0.with(|state| find(state).map(|key| state.standing(key, cx.waker()))) {
+        match pool.0.with(|state| find(state).map(|key| state.standing(key, cx.waker(), asker))) {
             None => return Poll::Ready(Err(Error::misconfigured(SENT_TWICE))),
             Some(Standing::Admitted(pass)) => return Poll::Ready(Ok(pass)),
             Some(Standing::Refused(error)) => return Poll::Ready(Err(error)),

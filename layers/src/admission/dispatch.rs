@@ -59,7 +59,7 @@ impl State {
 
     /// Admits waiting requests until none can be. Queues take turns.
     #[inline]
-    pub(super) fn dispatch(&mut self) {
+    pub(crate) fn dispatch(&mut self) {
         let mut unserved = 0;
         while unserved < self.turns.len() && !self.shut_down {
             let queue = self.turns[0];
@@ -213,6 +213,7 @@ impl State {
             in_flight: self.identities[identity].in_flight + 1,
             parts: 1,
             forced,
+            is_provisional: false,
             token: None,
         };
         let identity = &mut self.identities[identity];

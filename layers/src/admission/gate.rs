@@ -1,4 +1,4 @@
-use super::{CallId, State};
+use super::{CallId, Intent, State};
 use crate::{
     Pool, Priority,
     classify::Verdict,
@@ -7,8 +7,13 @@ use crate::{
 };
 use http::HeaderValue;
 use smallvec::SmallVec;
-use std::{any::Any, sync::Arc, time::Duration};
-use tokio::time::Instant;
+use std::{
+    any::Any,
+    sync::Arc,
+    task::{Poll, Waker},
+    time::Duration,
+};
+use tokio::{sync::oneshot, time::Instant};
 
 /// A per-identity condition for sending, as a synchronous state machine.
 ///
@@ -25,6 +30,11 @@ pub(crate) trait Gate: Any + Send {
     /// An attempt passes.
     fn take(&mut self, identity: &Identity, attempt: &mut Attempt);
 
+    /// Whether an attempt that `take` made provisional may be sent. If not, it is queued again.
+    fn confirm(&mut self, _: &Attempt, _: &Intent<'_>, _: &Waker, _: &mut Cx) -> Poll<bool> {
+        Poll::Ready(true)
+    }
+
     /// The attempt has ended for its caller.
     fn settle(&mut self, _: &mut Identity, _: &Attempt, _: Fate, _: &mut Cx) {}
 
@@ -36,6 +46,14 @@ pub(crate) trait Gate: Any + Send {
 
     /// An alarm went off. A gate that still needs one sets it again.
     fn tick(&mut self, _: &mut Identity, _: &mut Cx) {}
+
+    /// The same, once for all identities, and also after a shutdown.
+    fn keep_alive(&mut self, _: &mut Cx) {}
+
+    /// Whether the process can exit without the gate losing anything.
+    fn is_flushed(&self) -> bool {
+        true
+    }
 
     /// How many calls the gate lets the identity have in flight, if it limits that.
     fn limit(&self, _: &Identity, _now: Instant) -> Option<usize> {
@@ -61,12 +79,14 @@ pub(crate) struct Fate {
     /// `None` if it was given back or abandoned.
     pub(crate) verdict: Option<Verdict>,
     pub(crate) may_have_run: bool,
+    /// The server may still be working on it.
+    pub(crate) runs_on: bool,
     pub(crate) latency: Duration,
 }
 
 impl Fate {
     pub(super) const UNUSED: Self =
-        Self { verdict: None, may_have_run: false, latency: Duration::ZERO };
+        Self { verdict: None, may_have_run: false, runs_on: false, latency: Duration::ZERO };
 }
 
 /// Orders attempts by when they were admitted, which a clock cannot do within one tick.
@@ -87,6 +107,8 @@ pub(crate) struct Attempt {
     pub(crate) parts: u16,
     /// Admitted by failing open, past gates that were closed.
     pub(crate) forced: bool,
+    /// It is yet to be [confirmed](Gate::confirm).
+    pub(crate) is_provisional: bool,
     pub(crate) token: Option<HeaderValue>,
 }
 
@@ -109,6 +131,7 @@ pub(crate) enum Reason {
     Full,
     OverBudget,
     Paused,
+    Held,
     Broken,
     Quarantined,
 }
@@ -149,11 +172,19 @@ pub(crate) struct Cx {
     next_serial: Serial,
     alarm: Option<Instant>,
     pub(crate) effects: Effects,
+    /// Set by a gate as it settles an attempt, to hold the reply back for a moment.
+    pub(crate) hold_reply_for: Option<oneshot::Receiver<()>>,
 }
 
 impl Cx {
     pub(super) fn new(now: Instant) -> Self {
-        Self { now, effects: Effects::default(), next_serial: Serial(1), alarm: None }
+        Self {
+            now,
+            effects: Effects::default(),
+            next_serial: Serial(1),
+            alarm: None,
+            hold_reply_for: None,
+        }
     }
 
     /// Every attempt admitted so far is before this one.
@@ -203,6 +234,7 @@ impl GateHandle {
         self.pool.0.with(|state: &mut State| {
             let gate: &mut dyn Any = &mut *state.gates[self.key];
             let result = gate.downcast_mut().map(change);
+            state.gates[self.key].keep_alive(&mut state.cx);
             state.reconsider();
             result
         })

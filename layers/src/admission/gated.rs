@@ -93,7 +93,7 @@ impl<S: Clone + Send + 'static> Gated<S> {
             return Box::pin(async move { (response.await, gate).0 });
         };
         Box::pin(async move {
-            ticket.extend(&gate, request.headers_mut()).await?;
+            ticket.extend(&gate, &mut request).await?;
             request.extensions_mut().insert(ticket);
             Ok(ready.call(request).await.map_err(Error::from_inner)?.map(Body::new))
         })

@@ -7,7 +7,7 @@ const SHORTEST_HOLD: Duration = Duration::from_secs(1);
 const LONGEST_HOLD: Duration = Duration::from_secs(10 * 60);
 
 /// With no answer yet there is nothing to go by, and a short guess would let calls pile up.
-const UNINFORMED_HOLD: Duration = Duration::from_secs(60);
+pub(crate) const UNINFORMED_HOLD: Duration = Duration::from_secs(60);
 
 /// The latencies of the most recent answers.
 #[derive(Default)]
@@ -32,12 +32,12 @@ impl Latencies {
     }
 
     /// How long an abandoned call is assumed to keep running: three times the 99th percentile.
-    pub(super) fn abandoned_hold(&self) -> Duration {
+    pub(super) fn abandoned_hold(&self) -> Option<Duration> {
         if self.recent.is_empty() {
-            return UNINFORMED_HOLD;
+            return None;
         }
         let mut samples = self.recent.clone();
         let (_, p99, _) = samples.select_nth_unstable(self.recent.len() * 99 / 100);
-        p99.saturating_mul(3).clamp(SHORTEST_HOLD, LONGEST_HOLD)
+        Some(p99.saturating_mul(3).clamp(SHORTEST_HOLD, LONGEST_HOLD))
     }
 }

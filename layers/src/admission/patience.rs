@@ -266,7 +266,10 @@ fn decide(
     }
 
     let broken_limit = match (reason, outlook.has_worked) {
-        (Reason::SigningIn | Reason::Full | Reason::OverBudget | Reason::Paused, _) => None,
+        (
+            Reason::SigningIn | Reason::Full | Reason::OverBudget | Reason::Paused | Reason::Held,
+            _,
+        ) => None,
         // The caller has a response to fall back on.
         _ if matches!(lane.route, Route::Except(_)) => Some(now),
         (Reason::Quarantined, false) => Some(now),
@@ -296,10 +299,11 @@ fn decide(
 fn describe(reason: Option<Reason>) -> &'static str {
     match reason {
         None => "there is no identity",
-        Some(Reason::SigningIn) => "a token is still being fetched",
+        Some(Reason::SigningIn) => "signing in is still under way",
         Some(Reason::Full) => "every usable identity is at its limit",
         Some(Reason::OverBudget) => "every usable identity has spent its budget",
         Some(Reason::Paused) => "every usable identity is paused by throttling",
+        Some(Reason::Held) => "an operator holds the shared budget",
         Some(Reason::Broken) => "every identity is failing",
         Some(Reason::Quarantined) => "every identity is quarantined",
     }

@@ -1,10 +1,10 @@
 //! A pool's state, and the life of a call in it.
 
 use super::{
-    CallId, Cx, Fate, Gate, Report,
+    CallId, Cx, Fate, Gate, Intent, QueueHandle, Report,
     call::{Call, CallKey, Phase, Slot, Stage, Terms},
     gate::{GateKey, GateSet},
-    latency::Latencies,
+    latency::{Latencies, UNINFORMED_HOLD},
     line::Place,
     queue::{Queue, QueueKey},
 };
@@ -13,6 +13,7 @@ use crate::{
     auth::Tokens,
     classify::{Signals, Verdict},
     clock::{after, bring_forward},
+    handle::Handle,
     pool::{Identities, Identity, IdentityId, IdentitySnapshot, PoolSnapshot},
 };
 use http::HeaderValue;
@@ -21,10 +22,10 @@ use std::{
     collections::{BTreeSet, VecDeque},
     mem,
     sync::Arc,
-    task::Waker,
+    task::{Poll, Waker},
     time::Duration,
 };
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 /// What every request writes comes first, so that threads pass few cache lines between them.
 #[repr(C)]
@@ -58,6 +59,13 @@ pub(super) enum Standing {
     Waiting { deadline: Option<Instant> },
 }
 
+/// The future that asks where its call stands.
+pub(super) struct Asker<'a> {
+    pub(super) intent: Intent<'a>,
+    /// Given if the request has yet to leave its admitter, and so can go in a batch.
+    pub(super) queue: Option<&'a Handle<QueueHandle>>,
+}
+
 pub(super) struct Pass {
     pub(super) identity: IdentityId,
     pub(super) gates: GateSet,
@@ -82,6 +90,7 @@ pub(super) struct Account {
     /// The identity and the time it took, if the call held a slot.
     pub(super) attempt: Option<(Arc<str>, Duration)>,
     pub(super) unproven: bool,
+    pub(super) hold_reply_for: Option<oneshot::Receiver<()>>,
 }
 
 impl State {
@@ -135,6 +144,7 @@ impl State {
                 self.identities.iter_mut().for_each(|identity| gate.tick(identity, &mut self.cx));
             }
         }
+        self.gates.iter_mut().for_each(|(_, gate)| gate.keep_alive(&mut self.cx));
         self.dispatch();
         match self.next_review {
             Some(at) if at <= self.cx.now => self.review(),
@@ -198,6 +208,12 @@ impl State {
         let in_flight =
             |call: &Call| matches!(call.stage, Stage::Admitted(_, Phase::Sent | Phase::Draining));
         !self.calls.iter().any(|(_, call)| in_flight(call))
+            && self.gates.iter().all(|(_, gate)| gate.is_flushed())
+    }
+
+    /// How long an abandoned call is taken to run on. `None` before the first answer.
+    pub(crate) fn abandoned_hold(&self) -> Option<Duration> {
+        self.latencies.abandoned_hold()
     }
 
     pub(crate) fn wakers(&self) -> impl Iterator<Item = &Waker> {
@@ -288,7 +304,8 @@ impl State {
     }
 
     /// Tells a call's future where it stands. A slot that it learns of counts as used from now on.
-    pub(super) fn standing(&mut self, key: CallKey, waker: &Waker) -> Standing {
+    pub(super) fn standing(&mut self, key: CallKey, waker: &Waker, asker: &Asker<'_>) -> Standing {
+        let mut may_board = true;
         loop {
             let call = &mut self.calls[key];
             let deadline = call.deadline().filter(|_| matches!(call.stage, Stage::Waiting { .. }));
@@ -307,6 +324,24 @@ impl State {
                     let identity = &self.identities[attempt.identity];
                     if self.shut_down || identity.has_closed_since(attempt, self.cx.now) {
                         self.requeue(key);
+                        continue;
+                    }
+                    if attempt.is_provisional {
+                        let mut answers = gates.iter().map(|&gate| {
+                            self.gates[gate].confirm(attempt, &asker.intent, waker, &mut self.cx)
+                        });
+                        match answers.find(|answer| *answer != Poll::Ready(true)) {
+                            None => attempt.is_provisional = false,
+                            Some(Poll::Pending) => return Standing::Waiting { deadline: None },
+                            Some(Poll::Ready(_)) => self.requeue(key),
+                        }
+                        continue;
+                    }
+                    if let Some((seat, queue)) =
+                        call.terms.seat.as_ref().zip(asker.queue.filter(|_| may_board))
+                    {
+                        let seat = seat.clone();
+                        may_board = self.board(key, &seat, queue);
                         continue;
                     }
                     *phase = Phase::Sent;
@@ -374,6 +409,7 @@ impl State {
             waited: now - call.entered,
             attempt: None,
             unproven: false,
+            hold_reply_for: None,
         };
         let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &call.stage else {
             self.remove_call(key);
@@ -390,13 +426,17 @@ impl State {
         }
 
         let may_have_run = ending.verdict.map_or(ending.keep.is_some(), Verdict::may_have_run);
-        self.settle(key, Fate { verdict: ending.verdict, may_have_run, latency });
+        let runs_on = ending.keep == Some(Phase::Abandoned);
+        self.settle(key, Fate { verdict: ending.verdict, may_have_run, runs_on, latency });
+        if self.cx.hold_reply_for.is_some() {
+            account.hold_reply_for = self.cx.hold_reply_for.take();
+        }
         match (&mut self.calls[key].stage, ending.keep) {
             (Stage::Admitted(_, phase), Some(keep)) => *phase = keep,
             _ => self.remove_call(key),
         }
-        if ending.keep == Some(Phase::Abandoned) {
-            let until = now + self.latencies.abandoned_hold();
+        if runs_on {
+            let until = now + self.abandoned_hold().unwrap_or(UNINFORMED_HOLD);
             self.abandoned.insert((until, key));
             self.cx.wake_at(until);
             self.cx.effects.depends_on_timer = true;

@@ -44,7 +44,7 @@ mod tokens;
 
 pub use attach::AttachFuture;
 pub use source::{Token, TokenError, TokenFuture, TokenSource};
-pub(crate) use tokens::Tokens;
+pub(crate) use tokens::{Tokens, poll_token};
 
 use crate::{
     Pool,

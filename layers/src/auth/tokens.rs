@@ -89,6 +89,11 @@ impl Tokens {
         self.trust == Trust::Doubted && self.failure.is_none()
     }
 
+    /// Has the next renewal check the identity.
+    pub(crate) fn doubt(&mut self) {
+        (self.current, self.trust) = (None, Trust::Doubted);
+    }
+
     /// Lets the next request sign in at once.
     pub(crate) fn forgive(&mut self) {
         (self.failure, self.hold_off) = (None, None);
@@ -195,6 +200,19 @@ pub(super) fn renewed(state: &mut State, id: IdentityId, signer: &Arc<Signer>, r
     }
 }
 
+/// The identity's token, for a call on the pool's own behalf. `None` if it has no credential.
+pub(crate) fn poll_token(
+    identity: &mut Identity,
+    cx: &mut Cx,
+) -> Result<Option<HeaderValue>, Closed> {
+    TokenGate.poll(identity, Priority::Normal, cx).map(|()| token_of(identity))
+}
+
+#[inline]
+fn token_of(identity: &Identity) -> Option<HeaderValue> {
+    Some(identity.tokens.as_ref()?.current.as_ref()?.header.clone())
+}
+
 /// Open while the identity has a valid token. One without a credential passes, to be refused with
 /// an explanation when the token is attached.
 pub(super) struct TokenGate;
@@ -217,8 +235,7 @@ impl Gate for TokenGate {
     }
 
     fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
-        let current = identity.tokens.as_ref().and_then(|tokens| tokens.current.as_ref());
-        attempt.token = current.map(|current| current.header.clone());
+        attempt.token = token_of(identity);
     }
 
     fn settle(

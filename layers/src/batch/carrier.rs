@@ -23,10 +23,6 @@ use std::{
 use tokio::time::Instant;
 use tracing::Instrument;
 
-/// These refuse a request before any of it runs. A 400 is not among them, since a server that
-/// reads a batch as it goes could answer with one halfway.
-const REFUSALS: [u16; 8] = [403, 404, 405, 411, 413, 414, 415, 431];
-
 pub(super) async fn carry(route: Arc<Route>, departure: Departure) {
     let Departure { slot, mut passengers, priority, pool, classifier } = departure;
     passengers.retain(|passenger| !passenger.seat.is_abandoned());
@@ -64,7 +60,7 @@ pub(super) async fn carry(route: Arc<Route>, departure: Departure) {
                 tracing::warn!(%status, parts = passengers.len(), "a batch was not accepted");
                 route.costs.lock().refused(&estimates, now);
             }
-            if REFUSALS.contains(&status.as_u16()) {
+            if multipart::ran_nothing(status) {
                 return passengers.into_iter().for_each(|passenger| passenger.go_back(true));
             }
             let message = format!("the batch that carried it was answered with {status}");

@@ -88,9 +88,10 @@ impl Costs {
             self.raise(parts, ratio, now + AFTER_SLOW);
         } else if did_all && ratio < DEAD_BAND.0 {
             for part in parts {
-                let cost = self.kinds.get_mut(&part.kind).filter(|cost| cost.held_until <= now);
                 let lower = (part.seconds * ratio.max(1.0 / FASTEST_GROWTH)).max(1e-6);
-                cost.into_iter().for_each(|cost| cost.seconds = cost.seconds.min(lower));
+                if let Some(cost) = self.kinds.get_mut(&part.kind).filter(|c| c.held_until <= now) {
+                    cost.seconds = cost.seconds.min(lower);
+                }
             }
         }
     }

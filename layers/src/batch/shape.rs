@@ -115,7 +115,7 @@ fn has_plain_body(request: &Request<Body>) -> bool {
     }
 }
 
-/// Tables and columns have names in lower case. Actions, functions and metadata do not.
+/// Tables and columns have names in lower case. Metadata does not, nor do nearly all operations.
 fn is_of_table(resource: &str) -> bool {
     let is_plain = |name: &str| {
         !name.is_empty() && name.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'_'))

@@ -1,15 +1,12 @@
 //! What one identity has spent, and what its refusals have taught.
 
-use super::ledger::{Ledger, REQUESTS, SECONDS, Spend};
+use super::{
+    ledger::{Ledger, REQUESTS, SECONDS, Spend},
+    lore::{DOCUMENTED, headroom, is_repeat, teaches},
+};
 use crate::classify::Signals;
 use std::time::Duration;
 use tokio::time::Instant;
-
-/// Dataverse's documented limits, for one user on one web server.
-pub(super) const DOCUMENTED: Spend = [6000.0, 1200.0];
-
-/// A refusal at less than this share of them says more about another client than about the limit.
-const LEAST_LESSON: f64 = 0.1;
 
 /// The share of its budget that the headers must show as left, or else it counts as nearly gone.
 const NEARLY_GONE: f64 = 0.08;
@@ -68,12 +65,10 @@ impl Account {
     ) -> Option<f64> {
         self.last_open = None;
         let earlier = self.lessons[which];
-        if earlier.is_some_and(|lesson| sent <= lesson.at)
-            || spent < DOCUMENTED[which] * LEAST_LESSON
-        {
+        if earlier.is_some_and(|lesson| sent <= lesson.at) || !teaches(which, spent) {
             return None;
         }
-        let confirmed = earlier.is_some_and(|lesson| (spent / lesson.level - 1.0).abs() < 0.05);
+        let confirmed = earlier.is_some_and(|lesson| is_repeat(lesson.level, spent));
         self.lessons[which] = Some(Lesson { level: spent, at: now, confirmed });
         Some(spent)
     }
@@ -100,11 +95,8 @@ impl Lesson {
         self.confirmed.then(|| self.at + window / 10)
     }
 
-    /// What is in flight may not exceed the distance to the level, from either side of it.
     pub(super) fn allows(self, spent: f64, reserved: f64, window: Duration, now: Instant) -> bool {
-        match self.rests_until(window).is_some_and(|until| now < until) {
-            true => spent + reserved < self.level * 0.99,
-            false => reserved <= (spent - self.level).abs(),
-        }
+        reserved
+            < headroom(self.level, spent, self.rests_until(window).is_some_and(|until| now < until))
     }
 }

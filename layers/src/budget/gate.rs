@@ -1,7 +1,8 @@
 use super::{
     Budget,
-    account::{Account, DOCUMENTED},
+    account::Account,
     ledger::{Ledger, REQUESTS, SECONDS, Spend, sum},
+    lore::{DOCUMENTED, LESSON_WINDOWS, RESERVE},
 };
 use crate::{
     Priority,
@@ -12,12 +13,6 @@ use crate::{
 };
 use std::time::Duration;
 use tokio::time::Instant;
-
-/// The least and the most of a budget that is kept for interactive requests.
-const RESERVE: (f64, f64) = (0.15, 0.75);
-
-/// For how many windows a refusal is remembered.
-const LESSON_WINDOWS: u32 = 3;
 
 pub(super) struct BudgetGate {
     window: Duration,

@@ -43,6 +43,7 @@
 mod account;
 mod gate;
 mod ledger;
+pub(crate) mod lore;
 
 use crate::{
     Pool,
@@ -56,9 +57,9 @@ use tower::Layer;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct Budget {
-    requests: Option<u64>,
-    execution_time: Option<Duration>,
-    window: Duration,
+    pub(crate) requests: Option<u64>,
+    pub(crate) execution_time: Option<Duration>,
+    pub(crate) window: Duration,
 }
 
 impl Budget {

@@ -1,6 +1,6 @@
 //! Classifies a `$batch` by its parts.
 
-use super::{Classified, Classify, Reply, Verdict};
+use super::{Classified, Classify, Reply, Verdict, peek::decode};
 use crate::{
     Body, Error, ErrorKind,
     batch::multipart::{self, LARGEST_REPLY, Part},
@@ -29,7 +29,7 @@ pub(crate) fn by_parts(
         if tokio::time::timeout(patience, body.buffer(LARGEST_REPLY)).await.is_err() {
             body.cut_short(Error::unknown(ErrorKind::TimedOut, "the reply to a batch stalled"));
         }
-        let body = body.buffer(0).await;
+        let body = decode(&body.buffer(0).await, response.headers(), LARGEST_REPLY);
         let parsed = multipart::parse_failures(response.headers(), &body);
         let outer_wait = super::retry_after(response.headers());
         let throttles = parsed.parts.iter().flat_map(Part::responses).filter_map(|response| {

@@ -5,7 +5,7 @@ use crate::{Body, Error, environment::BoxFuture};
 use bytes::Bytes;
 use flate2::read::{GzDecoder, ZlibDecoder};
 use http::{HeaderMap, Response, header};
-use std::{borrow::Cow, io::Read, sync::Arc, time::Duration};
+use std::{io::Read, sync::Arc, time::Duration};
 
 const PREFIX: usize = 64 * 1024;
 
@@ -46,8 +46,12 @@ pub(crate) fn in_full(
         match result {
             Ok(mut response) => {
                 let prefix = peek(response.body_mut()).await;
-                let verdict =
-                    judge(&response, &decode(&prefix, response.headers()), &path, &*classifier);
+                let verdict = judge(
+                    &response,
+                    &decode(&prefix, response.headers(), PREFIX),
+                    &path,
+                    &*classifier,
+                );
                 (Ok(response), Some(verdict))
             }
             Err(error) => {
@@ -74,15 +78,18 @@ async fn peek(body: &mut Body) -> Bytes {
     read.slice(..read.len().min(PREFIX))
 }
 
-fn decode<'a>(prefix: &'a [u8], headers: &HeaderMap) -> Cow<'a, [u8]> {
+/// Up to `limit` bytes of what `prefix` decompresses to.
+pub(super) fn decode(prefix: &Bytes, headers: &HeaderMap, limit: usize) -> Bytes {
     let encoding = headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes());
     let decoder: Box<dyn Read> = match encoding {
-        Some(name) if name.eq_ignore_ascii_case(b"gzip") => Box::new(GzDecoder::new(prefix)),
-        Some(name) if name.eq_ignore_ascii_case(b"deflate") => Box::new(ZlibDecoder::new(prefix)),
-        _ => return prefix.into(),
+        Some(name) if name.eq_ignore_ascii_case(b"gzip") => Box::new(GzDecoder::new(&**prefix)),
+        Some(name) if name.eq_ignore_ascii_case(b"deflate") => {
+            Box::new(ZlibDecoder::new(&**prefix))
+        }
+        _ => return prefix.clone(),
     };
     let mut text = Vec::new();
     // A prefix ends in the middle of the stream; what came before that is what is wanted.
-    let _ = decoder.take(PREFIX as u64).read_to_end(&mut text);
+    let _ = decoder.take(limit as u64).read_to_end(&mut text);
     text.into()
 }

@@ -80,15 +80,7 @@ impl Gate for LimitGate {
 
     fn settle(&mut self, identity: &mut Identity, attempt: &Attempt, fate: Fate, cx: &mut Cx) {
         let load = self.load(identity, attempt.priority, cx.now);
-        let sample = Sample {
-            attempt: attempt.serial.0,
-            sent: attempt.admitted,
-            in_flight_when_sent: attempt.in_flight,
-            latency: fate.latency,
-            parts: attempt.parts.into(),
-            verdict: fate.verdict,
-        };
-        contain(|| self.sizing.ended(&load, &sample));
+        contain(|| self.sizing.ended(&load, &Sample::of(attempt, fate)));
     }
 
     fn release(&mut self, attempt: &Attempt) {

@@ -41,6 +41,8 @@ mod sizing;
 
 pub use sizing::{Aimd, Auto, Bounded, FollowHint, Gradient, Load, Sample, Sizing, Smallest};
 
+pub(crate) use sizing::{LEAST_LIMIT, SAFE_LIMIT};
+
 use crate::{
     Pool,
     admission::{GateHandle, Gated, gate_service},

@@ -114,6 +114,8 @@ impl Pool {
     pub fn report_throttled(&self, name: &str, retry_after: Duration) -> Result<(), ConfigError> {
         self.update(name, |state, id| {
             state.identities[id].pause_for(retry_after, &state.cx);
+            // So that a shared budget passes it on.
+            state.cx.wake_at(state.cx.now);
             state.reconsider();
         })
     }

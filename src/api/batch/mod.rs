@@ -13,7 +13,8 @@ const LONGEST_URL: usize = 65_534;
 ///
 /// It stops at the first failure unless told to [continue](Self::continue_on_error). A throttled
 /// operation pauses the identity, and is sent again with any that were not reached. Impersonation
-/// and bypass options must be the same for all operations, so set them on the batch.
+/// and bypass options must be the same for all operations, so set them on the batch. Its
+/// priority and other extensions hold for them all.
 ///
 /// ```
 /// # use serde_json::json;
@@ -53,7 +54,8 @@ struct Entry {
     is_change_set: bool,
 }
 
-/// Writes that succeed or fail together. On elastic tables Dataverse does not roll them back.
+/// Writes that succeed or fail together. On elastic tables Dataverse does not roll them back, so
+/// when one fails, the outcome of the others is unknown.
 #[derive(Debug)]
 pub struct ChangeSet<'a>(&'a mut Batch);
 
@@ -131,20 +133,29 @@ impl Batch {
             self.options.mistake.get_or_insert(error);
             Request::default()
         }));
-        self.entries.last_mut().into_iter().for_each(|entry| entry.operations.end += 1);
+        if let Some(entry) = self.entries.last_mut() {
+            entry.operations.end += 1;
+        }
         Pending { batch: self.identity.clone(), index, read }
     }
 
     /// It is not documented whether Dataverse heeds impersonation on the batch or on its parts.
     fn spread_headers(&mut self) -> Result<(), Error> {
-        let mut agreed: Option<HeaderMap> = None;
+        let privileged_in = |headers: &HeaderMap| -> HeaderMap {
+            let privileged = headers.iter().filter(|(name, _)| is_privileged(name));
+            privileged.map(|(name, value)| (name.clone(), value.clone())).collect()
+        };
+        let common = privileged_in(&self.options.headers);
+        let mut agreed = Some(common.clone()).filter(|common| !common.is_empty());
         for operation in &mut self.operations {
             let headers = operation.headers_mut();
+            let privileged = Some(privileged_in(headers)).filter(|own| !own.is_empty());
+            let privileged = privileged.unwrap_or_else(|| common.clone());
             for (name, value) in &self.options.headers {
-                headers.entry(name).or_insert_with(|| value.clone());
+                if name == "prefer" || !headers.contains_key(name) {
+                    headers.append(name, value.clone());
+                }
             }
-            let privileged = headers.iter().filter(|(name, _)| is_privileged(name));
-            let privileged: HeaderMap = privileged.map(|(n, v)| (n.clone(), v.clone())).collect();
             if *agreed.get_or_insert_with(|| privileged.clone()) != privileged {
                 return Err(Error::invalid(
                     "the operations of a batch differ in impersonation or bypass options",

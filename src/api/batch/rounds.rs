@@ -3,16 +3,13 @@
 use super::{Batch, Entry, content_id};
 use crate::{
     Idempotent, Receipt, WaitLimit,
-    api::{
-        Client, Error, ErrorKind, Table,
-        call::{collect, succeeded},
-    },
+    api::{Client, Error, ErrorKind, Table, call::succeeded},
     batch::multipart::{self, Part, Writer},
     odata::{ROOT, add_standard_headers},
 };
 use bytes::Bytes;
 use http::{Method, Response, StatusCode, header};
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::HashMap, time::Duration};
 use tokio::time::{Instant, sleep};
 
 /// The most rounds in a row in which nothing but throttles come back.
@@ -31,7 +28,7 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
     let not_reached = Error::new(ErrorKind::NotRun, "not run: the batch stopped before it");
     let mut results = vec![Err(not_reached); batch.operations.len()];
     let (mut entries, mut first_took) = (batch.entries.clone(), None);
-    let (mut idle_rounds, mut slept) = (0, Duration::ZERO);
+    let (mut idle_rounds, mut slept, mut tables) = (0, Duration::ZERO, Tables::default());
     while !entries.is_empty() {
         let round = match send(batch, &entries).await {
             Ok(round) => round,
@@ -51,13 +48,18 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
             let is_due = match part {
                 Part::NotRun => batch.continues || !again.is_empty(),
                 part => match record(&entry, part, results) {
-                    Some((failed, error))
-                        if error.status() == Some(StatusCode::TOO_MANY_REQUESTS) =>
-                    {
-                        waits.push(error.retry_after());
-                        is_rolled_back(batch, entry.operations.start..failed).await
+                    None => false,
+                    Some((failed, error)) => {
+                        let others =
+                            entry.operations.clone().filter(|&index| Some(index) != failed);
+                        let is_undone = error.kind() == ErrorKind::Refused
+                            && tables.roll_back(batch, others).await;
+                        fail(&entry, failed, &error, is_undone, results);
+                        let is_due =
+                            is_undone && error.status() == Some(StatusCode::TOO_MANY_REQUESTS);
+                        waits.extend(is_due.then(|| error.retry_after()));
+                        is_due
                     }
-                    _ => false,
                 },
             };
             again.extend(is_due.then_some(entry));
@@ -106,8 +108,9 @@ async fn send(batch: &Batch, entries: &[Entry]) -> Result<Round, Error> {
     let started = Instant::now();
     let response = batch.client.send(request).await?;
     if !multipart::is_multipart(response.headers()) {
-        collect(response).await?;
-        return Err(Error::new(ErrorKind::Unknown, "outcome unknown: the reply is not a batch"));
+        let (head, body) = response.into_parts();
+        let response = Response::from_parts(head, body.bytes().await.unwrap_or_default());
+        return Err(Error::of_reply(&response, !multipart::ran_nothing(response.status())));
     }
     let receipt = response.extensions().get::<Receipt>();
     let waited = receipt.map(Receipt::waited).unwrap_or_default();
@@ -116,55 +119,76 @@ async fn send(batch: &Batch, entries: &[Entry]) -> Result<Round, Error> {
     Ok(Round { parts, took: started.elapsed().saturating_sub(waited), is_paused })
 }
 
-/// Writes the results of one entry. Returns the operation that failed, if one did.
-fn record(entry: &Entry, part: Part, results: &mut [Outcome]) -> Option<(usize, Error)> {
-    let mut responses = part.into_responses();
-    let is_whole = responses.len() == results.len();
-    let position = |place: usize, response: &Response<Bytes>| {
+/// Writes the results of an entry, unless it has failed. Then returns the error, and the operation
+/// that it is of if the reply says.
+fn record(entry: &Entry, part: Part, results: &mut [Outcome]) -> Option<(Option<usize>, Error)> {
+    let responses = part.into_responses();
+    let (is_whole, first) = (responses.len() == results.len(), entry.operations.start);
+    let operation = |place: usize, response: &Response<Bytes>| {
         let id = response.headers().get("content-id").and_then(|id| id.to_str().ok()?.parse().ok());
-        match entry.operations.clone().position(|index| Some(content_id(index)) == id) {
-            None if is_whole => Some(place),
-            found => found,
-        }
+        let named = entry.operations.clone().find(|&index| Some(content_id(index)) == id);
+        named.or(is_whole.then_some(first + place))
     };
     if let Some(place) = responses.iter().position(|response| response.status().as_u16() >= 400) {
-        let response = responses.swap_remove(place);
-        let (failed, error) = (position(place, &response), Error::of_response(&response));
-        results.fill(Err(match (failed, error.kind()) {
-            (Some(_), ErrorKind::Refused) if results.len() > 1 => {
-                Error::new(ErrorKind::NotRun, "not run, or rolled back: its change set failed")
-            }
-            _ => error.clone(),
-        }));
-        let failed = failed.unwrap_or(results.len() - 1);
-        results[failed] = Err(error.clone());
-        return Some((entry.operations.start + failed, error));
+        return Some((operation(place, &responses[place]), Error::of_response(&responses[place])));
     }
     if !is_whole || results.len() > 1 {
         let message = "outcome unknown: the reply to the batch has no part for it";
         results.fill(Err(Error::new(ErrorKind::Unknown, message)));
     }
     for (place, response) in responses.into_iter().enumerate() {
-        position(place, &response)
-            .into_iter()
-            .zip([response])
-            .for_each(|(at, r)| results[at] = succeeded(r));
+        if let Some(index) = operation(place, &response) {
+            results[index - first] = succeeded(response);
+        }
     }
     None
 }
 
-/// Whether the failure of a change set has undone these operations, which came before it.
-async fn is_rolled_back(batch: &Batch, operations: std::ops::Range<usize>) -> bool {
-    let paths = batch.operations[operations].iter().map(|operation| operation.uri().path());
-    let tables: BTreeSet<_> =
-        paths.filter_map(|path| path.strip_prefix(ROOT)?.split(['(', '/']).next()).collect();
-    for table in tables {
-        if !Table::find(&batch.client, table, &batch.options)
-            .await
-            .is_ok_and(|t| t.is_transactional())
-        {
-            return false;
+fn fail(
+    entry: &Entry,
+    failed: Option<usize>,
+    error: &Error,
+    is_undone: bool,
+    results: &mut [Outcome],
+) {
+    let of_others = || match (is_undone, failed) {
+        (true, None) => error.clone(),
+        (true, Some(_)) => {
+            Error::new(ErrorKind::NotRun, "not run, or rolled back: its change set failed")
         }
+        (false, _) => Error::new(
+            ErrorKind::Unknown,
+            "outcome unknown: its change set failed, and may not have been rolled back",
+        ),
+    };
+    for (index, result) in entry.operations.clone().zip(results) {
+        *result = Err(if Some(index) == failed { error.clone() } else { of_others() });
     }
-    true
+}
+
+/// Whether each table that has been looked up has transactions.
+#[derive(Default)]
+struct Tables(HashMap<String, bool>);
+
+impl Tables {
+    /// Whether the failure of their change set undoes these operations.
+    async fn roll_back(&mut self, batch: &Batch, operations: impl Iterator<Item = usize>) -> bool {
+        for index in operations {
+            let resource = batch.operations[index].uri().path().trim_start_matches(ROOT);
+            let name = resource.split(['(', '/']).next().unwrap_or_default();
+            if !self.0.contains_key(name) {
+                let is_transactional = match Table::find(&batch.client, name, &batch.options).await
+                {
+                    Ok(table) => table.is_transactional(),
+                    // It is an action, and no table.
+                    Err(error) => error.kind() == ErrorKind::Invalid,
+                };
+                self.0.insert(name.to_owned(), is_transactional);
+            }
+            if !self.0[name] {
+                return false;
+            }
+        }
+        true
+    }
 }

@@ -4,7 +4,7 @@ use super::{Next, Step, Task, held::Held};
 use crate::{
     api::Error,
     bulk::{
-        Mode,
+        Mode, Status,
         readback::{Likeness, compare},
         trouble::Trouble,
     },
@@ -12,16 +12,17 @@ use crate::{
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// How many of a row's calls may be lost before it ends as unknown.
-const MOST_LOSSES: u32 = 4;
+/// How many calls with only this row in them may be lost before it ends as unknown.
+const MOST_LOSSES_ALONE: u32 = 3;
 
 /// How many reads of a row may fail, which takes about 20 minutes.
 const MOST_FAILED_CHECKS: u32 = 16;
 
-enum Finding {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Finding {
     Stored(Likeness),
     Absent,
-    /// The user may write the row and not read it.
+    /// The read was refused, as for a user who may only write.
     Hidden,
 }
 
@@ -38,71 +39,64 @@ impl Task {
             let found = results.iter().filter(|result| result.is_ok()).count();
             plan.pace.lock().is_resuming = 2 * found > results.len() && found > 10;
         }
-        for (row, result) in rows.into_iter().zip(results) {
+        for (mut row, result) in rows.into_iter().zip(results) {
             let finding = match result {
                 Ok(stored) => Finding::Stored(compare(row.values(plan), stored.body())),
-                Err(error) if error.is_not_found() => Finding::Absent,
+                Err(error) if error.says_missing(&row.identity.key) => Finding::Absent,
                 Err(error) if Trouble::of(&error) == Trouble::Refused => Finding::Hidden,
                 Err(error) => {
                     self.check_failed(row, &error, &mut next);
                     continue;
                 }
             };
-            self.conclude(row, finding, asked, &mut next);
+            row.finding = Some(finding);
+            match (self.mode_of(&row), finding) {
+                (Mode::Create, _) => self.conclude_create(row, finding, asked, &mut next),
+                (Mode::Delete, Finding::Absent) => self.written(row, false),
+                (Mode::Update | Mode::Upsert, Finding::Stored(Likeness::Same)) => {
+                    self.written(row, false)
+                }
+                _ => self.not_written(row, asked, &mut next),
+            }
         }
         next
     }
 
-    fn conclude(&self, mut row: Held, finding: Finding, asked: Instant, next: &mut Next) {
-        let creates = self.plan.mode == Mode::Create && !row.overwrites;
-        let is_derived = row.identity.is_derived;
-        match (self.plan.mode, finding) {
-            (Mode::Delete, Finding::Absent) => self.written(row, false),
-            (Mode::Delete, _) => self.not_written(row, asked, next),
-            // Should the call still be running, it can only fail now, so the key need not rest.
-            (_, Finding::Stored(likeness))
-                if creates
-                    && (likeness == Likeness::Same
-                        || (likeness == Likeness::Plausible && !is_derived)) =>
-            {
-                let already = row.doubt.take().is_none();
-                self.written(row, already);
+    fn conclude_create(&self, mut row: Held, finding: Finding, asked: Instant, next: &mut Next) {
+        let likeness = match (finding, row.clash.take()) {
+            (Finding::Stored(likeness), clash) => {
+                row.clash = clash;
+                likeness
             }
-            (_, Finding::Stored(_)) if creates && is_derived => {
-                (row.overwrites, row.doubt, row.clash) = (true, None, None);
+            // Some other unique column has clashed.
+            (Finding::Absent, Some(clash)) => return self.rejected(row, clash),
+            (Finding::Hidden, clash @ Some(_)) => {
+                row.clash = clash;
+                Likeness::Differs
+            }
+            (Finding::Absent | Finding::Hidden, None) => return self.not_written(row, asked, next),
+        };
+        // The id is taken, so a call that is still running can only fail, and the key need not rest.
+        let doubt = row.doubt.take();
+        match (likeness, row.identity.is_derived, doubt) {
+            (Likeness::Same, _, doubt) | (Likeness::Plausible, false, doubt) => {
+                self.written(row, doubt.is_none())
+            }
+            (_, true, _) => {
+                row.overwrites = true;
                 next.add(Step::Isolate, row);
             }
-            (_, Finding::Hidden) if creates && is_derived && row.clash.is_some() => {
-                (row.overwrites, row.clash) = (true, None);
-                next.add(Step::Isolate, row);
-            }
-            (_, Finding::Stored(Likeness::Same)) => self.written(row, false),
             // It is another's row, or ours as a plug-in has changed it.
-            (_, finding @ (Finding::Stored(_) | Finding::Hidden))
-                if creates && row.doubt.is_some() =>
-            {
-                match (&row.doubt, finding, &row.clash) {
-                    (_, Finding::Hidden, None) | (None, ..) => self.not_written(row, asked, next),
-                    (Some(doubt), ..) => {
-                        let cause = doubt.error.clone();
-                        row.give_up(&cause);
-                    }
-                }
-            }
-            (_, finding) => match row.clash.take() {
+            (Likeness::Differs, false, Some(doubt)) => row.end(Status::Unknown(doubt.error)),
+            (Likeness::Differs, false, None) => match row.clash.take() {
                 Some(clash) => self.rejected(row, clash),
                 // Sent, so that the server words the rejection.
-                None if creates && matches!(finding, Finding::Stored(_)) => {
-                    next.add(Step::Isolate, row)
-                }
-                None => self.not_written(row, asked, next),
+                None => next.add(Step::Isolate, row),
             },
         }
     }
 
     fn not_written(&self, mut row: Held, asked: Instant, next: &mut Next) {
-        row.was_absent = true;
-        let losses = row.losses;
         match &mut row.doubt {
             None => next.add(Step::Send, row),
             Some(doubt) if asked < doubt.until => {
@@ -110,24 +104,23 @@ impl Task {
                 let left = Duration::from_secs((doubt.until - asked).as_secs() + 1);
                 next.add_after(self.back_off(doubt.checks).min(left), Step::Check, row);
             }
-            Some(doubt) if losses >= MOST_LOSSES => {
+            Some(doubt) if row.losses_alone >= MOST_LOSSES_ALONE => {
                 let cause = doubt.error.clone();
-                row.give_up(&cause);
+                row.end(Status::Unknown(cause));
             }
-            // The call was refused in part, or this row may be what makes calls fail.
-            Some(_) if losses != 1 => next.add(Step::Isolate, row),
+            // The call was refused in part, or some row may be what makes calls fail.
+            Some(_) if row.losses != 1 => next.add(Step::Isolate, row),
             Some(_) => next.add(Step::Send, row),
         }
     }
 
     fn check_failed(&self, mut row: Held, error: &Error, next: &mut Next) {
         let trouble = Trouble::of(error);
-        row.waits = row.waits.saturating_add(1);
-        if trouble == Trouble::Fatal || (trouble != Trouble::Busy && row.waits > MOST_FAILED_CHECKS)
-        {
-            self.stop(error);
+        row.failed_checks += u32::from(trouble != Trouble::Busy);
+        if trouble == Trouble::Fatal || row.failed_checks > MOST_FAILED_CHECKS {
+            self.plan.stop(error);
             return row.give_up(error);
         }
-        next.add_after(self.back_off(row.waits), Step::Check, row);
+        next.add_after(self.back_off(row.failed_checks + 1), Step::Check, row);
     }
 }

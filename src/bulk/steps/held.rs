@@ -1,5 +1,6 @@
 //! A row in a task's hands. However the task ends, the job hears of it.
 
+use super::check::Finding;
 use crate::{
     api::{Error, ErrorKind},
     bulk::{Status, entry::Entry},
@@ -26,13 +27,17 @@ pub(super) struct Held {
     pub(super) doubt: Option<Doubt>,
     /// The server's refusal of the row, for an id that is taken.
     pub(super) clash: Option<Error>,
-    /// It has been read back, and was not there.
-    pub(super) was_absent: bool,
+    /// What it was last read back as.
+    pub(super) finding: Option<Finding>,
     /// It was to be created, and is the job's own row with other values.
     pub(super) overwrites: bool,
+    /// The most rows that it may share a call with, itself included.
+    pub(super) company: usize,
     pub(super) losses: u32,
-    pub(super) deadlocks: u32,
+    pub(super) losses_alone: u32,
+    pub(super) rollbacks: u32,
     pub(super) waits: u32,
+    pub(super) failed_checks: u32,
 }
 
 pub(super) struct Doubt {
@@ -49,11 +54,14 @@ impl Held {
             events: events.clone(),
             doubt: None,
             clash: None,
-            was_absent: false,
+            finding: None,
             overwrites: false,
+            company: usize::MAX,
             losses: 0,
-            deadlocks: 0,
+            losses_alone: 0,
+            rollbacks: 0,
             waits: 0,
+            failed_checks: 0,
         }
     }
 

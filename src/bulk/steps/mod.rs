@@ -87,13 +87,19 @@ impl Task {
         let suits =
             |row: &Held| step == Step::Send && !row.overwrites && self.plan.suits_multiple(row);
         let (mut together, mut others): (Vec<_>, Vec<_>) = rows.into_iter().partition(suits);
-        let pace = self.plan.pace.lock();
+        let mut pace = self.plan.pace.lock();
+        if step == Step::Send {
+            pace.rows_suit_multiple = together.len() >= others.len();
+        }
         if !pace.sends_together(together.len()) {
             others.append(&mut together);
         }
         let (other_step, size) = match step {
             Step::Check => (Step::Check, ROWS_A_CHECK),
-            _ => (Step::Isolate, pace.singly.rows()),
+            _ => (
+                Step::Isolate,
+                others.iter().map(|row| row.company).fold(pace.singly.rows(), usize::min),
+            ),
         };
         pieces(Step::Send, together, pace.together.rows()).chain(pieces(other_step, others, size))
     }
@@ -140,8 +146,8 @@ impl Task {
         Duration::from_secs(1 << repeats.min(7)).mul_f64(self.jitter)
     }
 
-    fn stop(&self, cause: &Error) {
-        self.plan.pace.lock().stopped_by.get_or_insert_with(|| cause.clone());
+    fn mode_of(&self, row: &Held) -> Mode {
+        if row.overwrites { Mode::Update } else { self.plan.mode }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Writes rows, and decides what follows from each answer.
 
 use super::{
-    Next, Step, Task, has_run,
+    Next, Step, Task,
+    check::Finding,
+    has_run,
     held::{Doubt, Held},
 };
 use crate::{
@@ -9,16 +11,17 @@ use crate::{
     api::{Error, ErrorKind, codes},
     bulk::{
         Mode, Status,
+        readback::Likeness,
         trouble::{Trouble, failed_targets},
     },
 };
 use std::time::Duration;
 use tokio::time::Instant;
 
-const MOST_DEADLOCKS: u32 = 6;
+const MOST_ROLLBACKS: u32 = 6;
 
 /// After this many, rows go one by one, which takes fewer locks.
-const DEADLOCKS_TOGETHER: u32 = 2;
+const ROLLBACKS_TOGETHER: u32 = 2;
 
 /// Against a row that is refused for ever; a wait in the queue does not count.
 const MOST_THROTTLES: u32 = 64;
@@ -45,7 +48,7 @@ impl Task {
             Err(error) => error,
         };
 
-        let (trouble, now) = (Trouble::of(&error), Instant::now());
+        let (trouble, call) = (Trouble::of(&error), Ended::now(started, rows.len()));
         if let Trouble::TooLarge | Trouble::Lost { timed_out: true } = trouble {
             plan.pace.lock().together.overran(rows.len());
         }
@@ -61,27 +64,27 @@ impl Task {
                 (Some(failed), _) if failed.contains(&index) => next.add(Step::Isolate, row),
                 (Some(_), _) => self.written(row, false),
                 (None, Trouble::Refused | Trouble::TooLarge | Trouble::Contended) if is_partial => {
-                    row.doubt = Some(Doubt { error: error.clone(), until: now, checks: 0 });
+                    row.doubt = Some(Doubt { error: error.clone(), until: call.at, checks: 0 });
                     next.add(Step::Check, row);
                 }
-                (None, Trouble::Refused) if is_clash && !row.was_absent => {
+                (None, Trouble::Refused) if is_clash && row.finding.is_none() => {
                     next.add(Step::Check, row)
                 }
                 (None, Trouble::Refused | Trouble::TooLarge) => next.add(Step::Isolate, row),
-                _ => self.try_again(row, Step::Send, &error, now, &mut next),
+                _ => self.try_again(row, Step::Send, &error, call, &mut next),
             }
         }
         next
     }
 
     pub(super) async fn send_singly(&self, rows: Vec<Held>) -> Next {
-        let (plan, mut next) = (&self.plan, Next::default());
-        let mode = |row: &Held| if row.overwrites { Mode::Update } else { plan.mode };
-        let results = self.batch(rows.iter().map(|row| plan.write_one(row, mode(row)))).await;
-        let now = Instant::now();
+        let (plan, started, mut next) = (&self.plan, Instant::now(), Next::default());
+        let results =
+            self.batch(rows.iter().map(|row| plan.write_one(row, self.mode_of(row)))).await;
+        let call = Ended::now(started, rows.len());
         let results = match results {
             Ok(results) => results,
-            Err(error) => return self.batch_failed(rows, &error, now),
+            Err(error) => return self.batch_failed(rows, &error, call),
         };
         let mut pace = plan.pace.lock();
         pace.singly.took(rows.len(), results.took);
@@ -89,76 +92,72 @@ impl Task {
         drop(pace);
 
         for (mut row, result) in rows.into_iter().zip(results.results) {
-            match result {
-                Ok(_) => self.written(row, false),
-                Err(error) if plan.mode == Mode::Delete && error.is_not_found() => {
+            match (result, self.mode_of(&row)) {
+                (Ok(_), _) => self.written(row, false),
+                (Err(error), Mode::Delete) if error.says_missing(&row.identity.key) => {
                     let already = row.doubt.is_none();
                     self.written(row, already);
                 }
-                Err(error)
-                    if mode(&row) == Mode::Create && error.code() == Some(codes::DUPLICATE_ID) =>
-                {
+                (Err(error), Mode::Create) if error.code() == Some(codes::DUPLICATE_ID) => {
                     row.clash = Some(error);
                     next.add(Step::Check, row);
                 }
-                Err(error) if Trouble::of(&error) == Trouble::Refused => self.rejected(row, error),
-                Err(error) => self.try_again(row, Step::Isolate, &error, now, &mut next),
+                (Err(error), _) => self.try_again(row, Step::Isolate, &error, call, &mut next),
             }
         }
         next
     }
 
-    fn batch_failed(&self, rows: Vec<Held>, error: &Error, now: Instant) -> Next {
-        let (trouble, count, mut next) = (Trouble::of(error), rows.len(), Next::default());
-        let is_too_large = trouble == Trouble::TooLarge
-            && error.code().is_none_or(|code| code != codes::SQL_TIMEOUT);
-        if is_too_large || trouble == (Trouble::Lost { timed_out: true }) {
-            self.plan.pace.lock().singly.overran(count);
+    fn batch_failed(&self, rows: Vec<Held>, error: &Error, call: Ended) -> Next {
+        let (trouble, mut next) = (Trouble::of(error), Next::default());
+        if let Trouble::TooLarge | Trouble::Lost { timed_out: true } = trouble {
+            self.plan.pace.lock().singly.overran(call.rows);
         }
-        // Dataverse itself can fail a batch halfway, without saying which parts have run.
-        let is_halfway = error.status().is_some_and(|status| status == 400 || status == 500);
-        for row in rows {
+        for mut row in rows {
             match trouble {
-                _ if is_too_large && count > 1 => next.add(Step::Isolate, row),
-                _ if is_too_large => self.rejected(row, error.clone()),
-                _ if is_halfway => self.lost(row, error, false, now, &mut next),
-                Trouble::Refused => {
-                    self.stop(error);
-                    row.give_up(error);
+                // A gateway can refuse a whole call for one row in it.
+                Trouble::TooLarge | Trouble::Refused if call.rows > 1 => {
+                    row.company = call.rows.div_ceil(2);
+                    next.add(Step::Isolate, row);
                 }
-                _ => self.try_again(row, Step::Isolate, error, now, &mut next),
+                _ => self.try_again(row, Step::Isolate, error, call, &mut next),
             }
         }
         next
     }
 
-    fn try_again(&self, mut row: Held, step: Step, error: &Error, now: Instant, next: &mut Next) {
+    fn try_again(&self, mut row: Held, step: Step, error: &Error, call: Ended, next: &mut Next) {
         match Trouble::of(error) {
-            Trouble::Lost { timed_out } => self.lost(row, error, timed_out, now, next),
+            Trouble::Lost { timed_out } => self.lost(row, error, timed_out, call, next),
             Trouble::Busy if row.waits < MOST_THROTTLES || error.of_stack().is_some() => {
                 let wait = error.retry_after().map(|wait| Duration::from_secs(wait.as_secs() + 1));
                 let wait = wait.unwrap_or_else(|| self.back_off(row.waits.min(4)));
                 row.waits = row.waits.saturating_add(1);
                 next.add_after(wait, step, row);
             }
-            Trouble::Contended | Trouble::TooLarge if row.deadlocks < MOST_DEADLOCKS => {
-                row.deadlocks += 1;
-                let step = if row.deadlocks > DEADLOCKS_TOGETHER { Step::Isolate } else { step };
-                next.add_after(self.back_off(row.deadlocks - 1), step, row);
+            Trouble::Busy => row.give_up(error),
+            Trouble::Contended | Trouble::TooLarge if row.rollbacks < MOST_ROLLBACKS => {
+                row.rollbacks += 1;
+                let step = if row.rollbacks > ROLLBACKS_TOGETHER { Step::Isolate } else { step };
+                next.add_after(self.back_off(row.rollbacks - 1), step, row);
             }
             Trouble::Fatal => {
-                self.stop(error);
+                self.plan.stop(error);
                 row.give_up(error);
             }
             _ => self.rejected(row, error.clone()),
         }
     }
 
-    fn lost(&self, mut row: Held, error: &Error, timed_out: bool, now: Instant, next: &mut Next) {
-        let usual = self.plan.pace.lock().longest_call;
-        let runs_on = if timed_out { RUNS_ON.1 } else { (3 * usual).clamp(RUNS_ON.0, RUNS_ON.1) };
-        row.doubt = Some(Doubt { error: error.clone(), until: now + runs_on, checks: 0 });
+    fn lost(&self, mut row: Held, error: &Error, timed_out: bool, call: Ended, next: &mut Next) {
+        let longest = self.plan.pace.lock().longest_call.max(call.took);
+        let runs_on = if timed_out { RUNS_ON.1 } else { (3 * longest).clamp(RUNS_ON.0, RUNS_ON.1) };
+        row.doubt = Some(Doubt { error: error.clone(), until: call.at + runs_on, checks: 0 });
         row.losses += 1;
+        row.losses_alone += u32::from(call.rows == 1);
+        if row.losses > 1 {
+            row.company = call.rows.div_ceil(2);
+        }
         next.add_after(self.back_off(0), Step::Check, row);
     }
 
@@ -169,6 +168,27 @@ impl Task {
 
     pub(super) fn rejected(&self, row: Held, error: Error) {
         self.plan.pace.lock().row_ended(true);
-        row.end(Status::Rejected(error));
+        match row.finding {
+            // A lost call may have written it, and so caused this refusal.
+            Some(Finding::Hidden | Finding::Stored(Likeness::Plausible)) if row.losses > 0 => {
+                row.give_up(&error)
+            }
+            _ => row.end(Status::Rejected(error)),
+        }
+    }
+}
+
+/// A call that has failed, for some rows or all.
+#[derive(Clone, Copy)]
+struct Ended {
+    at: Instant,
+    /// Its wait for admission included, which errs on the safe side.
+    took: Duration,
+    rows: usize,
+}
+
+impl Ended {
+    fn now(started: Instant, rows: usize) -> Self {
+        Self { at: Instant::now(), took: started.elapsed(), rows }
     }
 }

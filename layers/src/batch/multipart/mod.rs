@@ -62,7 +62,6 @@ pub struct Writer {
 }
 
 /// What became of one request or change set of a batch.
-#[derive(Debug)]
 pub enum Part {
     /// Its response. For a change set, that of the operation that failed.
     Response(Response<Bytes>),
@@ -179,6 +178,12 @@ pub async fn read(response: Response<Body>, sent: usize) -> Vec<Part> {
     parts
 }
 
+/// Whether a reply that is not multipart shows that no part of the batch has run. A 400 or a 500
+/// does not, since a server that reads a batch as it goes could answer with one halfway.
+pub fn ran_nothing(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 301 | 302 | 307 | 308 | 401 | 403..=405 | 411 | 413..=415 | 429 | 431)
+}
+
 fn is_common(name: &HeaderName) -> bool {
     name.as_str().starts_with("x-ms-") || name == header::DATE || name == "req_id"
 }
@@ -191,6 +196,17 @@ fn inherit(headers: &mut HeaderMap, outer: &HeaderMap, names: &[&HeaderName]) {
                 .get_all(name)
                 .iter()
                 .for_each(|value| _ = headers.try_append(name, value.clone()));
+        }
+    }
+}
+
+/// Only the statuses, since bodies and headers name rows.
+impl std::fmt::Debug for Part {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::NotRun => f.write_str("NotRun"),
+            Self::Unknown => f.write_str("Unknown"),
+            _ => f.debug_list().entries(self.responses().iter().map(Response::status)).finish(),
         }
     }
 }

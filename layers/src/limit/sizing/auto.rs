@@ -1,12 +1,5 @@
-use super::{Aimd, DOCUMENTED_LIMIT, Gradient, Load, Sample, Sizing, live::LiveGuard};
+use super::{Aimd, DOCUMENTED_LIMIT, Gradient, LEAST_LIMIT, Load, Sample, Sizing, live::LiveGuard};
 use crate::Priority;
-
-/// The lowest concurrency limit reported. The pause for passing one lasts minutes.
-const LOWEST_SEEN: usize = 40;
-const SAFE_LIMIT: usize = 32;
-
-/// A refusal at this load comes from another client that uses the same identity.
-const LEAST_LIMIT: usize = 8;
 
 /// Finds what the server can use, and keeps interactive requests out of its queue.
 ///
@@ -39,13 +32,6 @@ impl Auto {
             first_attempt: u64::MAX,
         }
     }
-
-    fn by_hint(&self, load: &Load) -> usize {
-        let hint = load.hint.unwrap_or(0).max(SAFE_LIMIT);
-        // The hint can be wrong, so the risk is taken only once the backend has shown a use for it.
-        let is_of_use = || self.gradient.served() >= 0.9 * (LOWEST_SEEN * load.identities) as f64;
-        if hint <= LOWEST_SEEN || is_of_use() { hint } else { LOWEST_SEEN }
-    }
 }
 
 impl Default for Auto {
@@ -56,7 +42,7 @@ impl Default for Auto {
 
 impl Sizing for Auto {
     fn limit(&self, load: &Load) -> usize {
-        let most = self.by_hint(load).min(self.refusals.limit(load));
+        let most = self.gradient.most_each(load).min(self.refusals.limit(load));
         if load.priority == Priority::Interactive {
             return most;
         }

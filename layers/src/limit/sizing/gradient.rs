@@ -1,5 +1,5 @@
 use super::{
-    DOCUMENTED_LIMIT, Load, Sample, Sizing,
+    DOCUMENTED_LIMIT, LOWEST_SEEN, Load, SAFE_LIMIT, Sample, Sizing,
     delivery::Delivery,
     round::{Base, Measure, Round},
 };
@@ -54,6 +54,7 @@ pub struct Gradient {
     delivery: Delivery,
     /// Those of the latest answer. Latencies are for one part.
     parts: f64,
+    seen_share: f64,
     served: f64,
     /// Rounds that have shown queueing since the last test, and how many make the next one due.
     untested: u32,
@@ -93,6 +94,7 @@ impl Gradient {
             from_idle: true,
             delivery: Delivery::default(),
             parts: 1.0,
+            seen_share: 1.0,
             served: 0.0,
             untested: 0,
             patience: PATIENCE.0,
@@ -104,6 +106,29 @@ impl Gradient {
     /// A load that the backend has been seen to serve without queueing, or else the first total.
     pub(super) fn served(&self) -> f64 {
         self.served.max(FIRST_TOTAL.0 as f64).min(self.total / SURPLUS)
+    }
+
+    /// The most for one identity. The hint can be wrong, so the risk of passing the lowest limit seen
+    /// is taken only once the backend has shown a use for it.
+    pub(crate) fn most_each(&self, load: &Load) -> usize {
+        let hint = load.hint.unwrap_or(0).clamp(SAFE_LIMIT, DOCUMENTED_LIMIT);
+        let is_of_use = || self.served() >= 0.9 * (LOWEST_SEEN * load.identities) as f64;
+        if hint <= LOWEST_SEEN || is_of_use() { hint } else { LOWEST_SEEN }
+    }
+
+    pub(crate) fn total_for(&mut self, load: &Load) -> usize {
+        self.start(load);
+        self.limit(load)
+    }
+
+    /// The load is that of several workers, and this share of its calls is sampled.
+    pub(crate) fn sees(&mut self, share: f64) {
+        self.seen_share += (share.min(1.0) - self.seen_share) / 4.0;
+    }
+
+    /// Execution time has run out.
+    pub(crate) fn spare_time(&mut self, now: Instant) {
+        self.thrifty_until = Some(now + THRIFT.0);
     }
 
     pub(super) fn has_met_knee(&self) -> bool {
@@ -124,7 +149,9 @@ impl Gradient {
         let settled = self.base.filter(|_| !self.from_idle);
         let Some(base) = settled.map(Base::latency).or(self.round.latency()) else { return };
         self.parts = parts as f64;
-        let serving = self.delivery.answered(base * self.parts, self.total, load.now);
+        let serving =
+            self.delivery.answered(base * self.parts, self.total * self.seen_share, load.now)
+                / self.seen_share;
         self.total = self.total.max(serving * GAIN.1);
 
         let in_flight = load.total_in_flight as f64;
@@ -300,7 +327,7 @@ impl Sizing for Gradient {
         match sample.verdict {
             Some(Verdict::Answered) => self.ramp_up(load, sample.parts),
             Some(Verdict::Throttled(throttle)) if throttle.kind == ThrottleKind::ExecutionTime => {
-                self.thrifty_until = Some(load.now + THRIFT.0);
+                self.spare_time(load.now);
             }
             _ => {}
         }

@@ -13,7 +13,11 @@ pub use auto::Auto;
 pub use combine::{Bounded, Smallest};
 pub use gradient::Gradient;
 
-use crate::{Priority, classify::Verdict};
+use crate::{
+    Priority,
+    admission::{Attempt, Fate},
+    classify::Verdict,
+};
 use std::time::Duration;
 use tokio::time::Instant;
 
@@ -122,6 +126,17 @@ pub struct Sample {
 }
 
 impl Sample {
+    #[inline]
+    pub(crate) fn of(attempt: &Attempt, fate: Fate) -> Self {
+        Self {
+            attempt: attempt.serial.0,
+            sent: attempt.admitted,
+            in_flight_when_sent: attempt.in_flight,
+            latency: fate.latency,
+            parts: attempt.parts.into(),
+            verdict: fate.verdict,
+        }
+    }
     /// The latency in seconds, if it says anything about the server's speed.
     fn answered_in(&self) -> Option<f64> {
         (self.verdict == Some(Verdict::Answered)).then_some(self.latency.as_secs_f64())
@@ -146,6 +161,13 @@ pub struct FollowHint;
 
 /// Dataverse's documented limit on concurrent requests.
 const DOCUMENTED_LIMIT: usize = 52;
+
+/// The lowest concurrency limit reported. The pause for passing one lasts minutes.
+const LOWEST_SEEN: usize = 40;
+pub(crate) const SAFE_LIMIT: usize = 32;
+
+/// A refusal at this load comes from another client that uses the same identity.
+pub(crate) const LEAST_LIMIT: usize = 8;
 
 impl Sizing for FollowHint {
     fn limit(&self, load: &Load) -> usize {

@@ -1,0 +1,202 @@
+//! The record of one scope, and every decision made on it. None of this does I/O.
+//!
+//! Users' stores hold this as JSON. A change that an older release would misread needs a new
+//! [`FORMAT`], and a migration from the old one.
+
+mod exchange;
+mod recovery;
+mod rules;
+mod transaction;
+
+pub(super) use exchange::{End, Report, View};
+pub(super) use rules::{Obstacle, Outlook, Source};
+pub(super) use transaction::{Draft, transact};
+
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+const FORMAT: u32 = 1;
+
+/// A time on the record's own clock, or a length of time, in milliseconds.
+pub(super) type Millis = u64;
+
+/// Requests, and milliseconds of execution.
+pub(super) type Amounts = [u64; 2];
+
+pub(super) const HEARTBEAT: Millis = 1000;
+const DEAD_AFTER: Millis = 15_000;
+const MOST_UNCONFIRMED: usize = 200;
+
+/// The kinds of work that the record tells apart, as an index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Class {
+    Live,
+    Other,
+}
+
+pub(super) const CLASSES: [Class; 2] = [Class::Live, Class::Other];
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Record {
+    format: u32,
+    /// Changes when the store has lost the record, or some of its revisions.
+    epoch: u64,
+    epoch_began: Millis,
+    revision: u64,
+    /// The record's clock at its last change, and the store's then.
+    pub(super) now: Millis,
+    pub(super) store_time: Millis,
+
+    /// Workers may yet report slots that the store has lost.
+    recovering_until: Millis,
+    pub(super) paused_until: Millis,
+    pub(super) orders: Orders,
+    pub(super) workers: Vec<Worker>,
+    pub(super) orphans: Vec<Orphan>,
+    /// The oldest first.
+    pub(super) unconfirmed: Vec<Unconfirmed>,
+    pub(super) unconfirmed_dropped: u64,
+
+    /// When each bucket leaves the window, and what each class has spent in it.
+    spent: Vec<(Millis, [Amounts; 2])>,
+    /// The smoothed latency of each class.
+    cost: [Option<Millis>; 2],
+    last_live: Option<Millis>,
+    lessons: [Option<Lesson>; 2],
+    /// The most that had been spent when an answered call was sent, since the last refusal.
+    proven: Amounts,
+    /// The calls in flight at the latest concurrency refusal.
+    crowded: Option<Lesson>,
+}
+
+/// What an operator has set.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Orders {
+    pub(super) is_held: bool,
+    pub(super) limit: Option<usize>,
+    pub(super) at: Millis,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Worker {
+    pub(super) id: u64,
+    pub(super) settings: Settings,
+    pub(super) seen: Millis,
+    pub(super) slots: Vec<Slot>,
+    /// Since when each class has wanted a slot without getting one.
+    pub(super) waiting: [Option<Millis>; 2],
+}
+
+/// What a worker says of itself.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Settings {
+    pub(super) name: String,
+    pub(super) joined: Millis,
+    pub(super) limit: Option<usize>,
+    pub(super) caps: [Option<u64>; 2],
+    pub(super) window: Millis,
+    pub(super) is_strict: bool,
+    /// How long its calls are taken to run on if it dies.
+    pub(super) hold: Millis,
+    /// Its mean calls in flight, in tenths.
+    pub(super) load: u32,
+    /// The limit that it would set for each class.
+    pub(super) advice: [usize; 2],
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Slot {
+    pub(super) id: u64,
+    pub(super) class: Class,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) write: Option<Write>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Write {
+    pub(super) request_id: Option<String>,
+    pub(super) operation: String,
+    /// By the store's clock.
+    pub(super) sent: Millis,
+}
+
+/// A worker's id, and that of one of its slots.
+pub(super) type SlotId = (u64, u64);
+
+/// A slot whose call nobody waits for.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Orphan {
+    pub(super) slot: SlotId,
+    /// `None` until an operator resolves it.
+    pub(super) until: Option<Millis>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Unconfirmed {
+    pub(super) slot: SlotId,
+    pub(super) worker: String,
+    pub(super) write: Write,
+}
+
+/// The level at which the server refused.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Lesson {
+    pub(super) level: u64,
+    pub(super) at: Millis,
+    /// It refused at this level before.
+    confirmed: bool,
+}
+
+impl Record {
+    /// Does what has come due.
+    pub(super) fn expire(&mut self) {
+        let now = self.now;
+        let is_dead = |worker: &mut Worker| worker.seen.saturating_add(DEAD_AFTER) <= now;
+        for Worker { id, settings, seen, slots, .. } in
+            self.workers.extract_if(.., is_dead).collect::<Vec<_>>()
+        {
+            for slot in slots {
+                self.charge(slot.class, self.cost_of(slot.class));
+                self.abandon((id, slot.id), &settings, seen + DEAD_AFTER);
+                self.list_unconfirmed(id, slot, &settings);
+            }
+        }
+        self.orphans.retain(|orphan| orphan.until.is_none_or(|until| now < until));
+        self.spent.retain(|&(expires, _)| now < expires);
+        self.forget_old_lessons();
+    }
+
+    /// Forgets an orphan and its unconfirmed write. Returns whether there was either.
+    pub(super) fn resolve(&mut self, is_meant: impl Fn(SlotId) -> bool) -> bool {
+        let before = self.orphans.len() + self.unconfirmed.len();
+        self.orphans.retain(|orphan| !is_meant(orphan.slot));
+        self.unconfirmed.retain(|entry| !is_meant(entry.slot));
+        self.orphans.len() + self.unconfirmed.len() < before
+    }
+
+    fn abandon(&mut self, slot: SlotId, owner: &Settings, since: Millis) {
+        let is_strict = owner.is_strict || self.is_strict();
+        self.orphans
+            .push(Orphan { slot, until: (!is_strict).then(|| since.saturating_add(owner.hold)) });
+    }
+
+    fn list_unconfirmed(&mut self, worker: u64, slot: Slot, owner: &Settings) {
+        let entry =
+            |write| Unconfirmed { slot: (worker, slot.id), worker: owner.name.clone(), write };
+        self.unconfirmed.extend(slot.write.map(entry));
+        let excess = self.unconfirmed.len().saturating_sub(MOST_UNCONFIRMED);
+        self.unconfirmed.drain(..excess);
+        self.unconfirmed_dropped += excess as u64;
+    }
+}
+
+/// Rounds up, and stays far from overflow.
+pub(super) fn millis(duration: Duration) -> Millis {
+    duration.as_micros().div_ceil(1000).min(1 << 48) as u64
+}
+
+/// Keeps a record small, whatever callers name things.
+pub(super) fn clip(text: &str) -> String {
+    text.chars().take(64).collect()
+}

@@ -1,0 +1,277 @@
+//! How many more calls a record has room for, and whose turn it is.
+
+use super::{Amounts, CLASSES, Class, HEARTBEAT, Lesson, Millis, Record, Worker};
+use crate::{
+    budget::lore::{DOCUMENTED, LESSON_WINDOWS, RESERVE, headroom, is_repeat, teaches},
+    limit::SAFE_LIMIT,
+};
+
+const DEFAULT_WINDOW: Millis = 300_000;
+const BUCKETS: u64 = 60;
+
+/// For how long after an interactive call slots are kept free for more.
+const LIVE_MEMORY: Millis = 60_000;
+const CROWDED_MEMORY: Millis = 3_600_000;
+
+/// A worker keeps its slot from one that has as many for this long, since a handover is idle time.
+const QUANTUM: Millis = 250;
+
+/// A worker that has waited this long goes before interactive work.
+const STARVED: Millis = 10_000;
+
+/// What keeps a class from more slots.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::shared) enum Obstacle {
+    Full,
+    Budget,
+    Paused,
+    Held,
+    Recovering,
+}
+
+/// Who has set the limit.
+pub(in crate::shared) enum Source<'a> {
+    Operator,
+    Fixed(&'a Worker),
+    Automatic(Option<&'a Worker>),
+}
+
+/// What the worker that asks knows of the environment, from all its identities.
+#[derive(Clone, Copy)]
+pub(in crate::shared) struct Outlook {
+    /// The best evidence of what one identity can spend.
+    pub(in crate::shared) budgets: Amounts,
+    /// This identity may go without a reserve, to find that out, as another keeps one.
+    pub(in crate::shared) explores: bool,
+}
+
+impl Record {
+    pub(in crate::shared) fn in_use(&self) -> usize {
+        self.orphans.len() + self.workers.iter().map(|worker| worker.slots.len()).sum::<usize>()
+    }
+
+    pub(in crate::shared) fn is_strict(&self) -> bool {
+        self.workers.iter().any(|worker| worker.settings.is_strict)
+    }
+
+    pub(in crate::shared) fn window(&self) -> Millis {
+        self.workers.iter().map(|worker| worker.settings.window).max().unwrap_or(DEFAULT_WINDOW)
+    }
+
+    pub(in crate::shared) fn cap(&self, which: usize) -> Option<u64> {
+        self.workers.iter().filter_map(|worker| worker.settings.caps[which]).min()
+    }
+
+    /// The limit for each class, before any reserve.
+    pub(in crate::shared) fn limits(&self) -> ([usize; 2], Source<'_>) {
+        if let Some(limit) = self.orders.limit {
+            return ([limit; 2], Source::Operator);
+        }
+        let fixed = self.workers.iter().filter_map(|worker| Some((worker.settings.limit?, worker)));
+        if let Some((limit, worker)) = fixed.min_by_key(|&(limit, _)| limit) {
+            return ([limit; 2], Source::Fixed(worker));
+        }
+        // Only a worker with many calls of its own can tell what load does to latency.
+        let busiest = self.workers.iter().map(|worker| worker.settings.load).max().unwrap_or(0);
+        let busy = self.workers.iter().filter(|worker| worker.settings.load >= busiest / 2);
+        let leader = busy.min_by_key(|worker| worker.settings.joined);
+        let most = self.crowded.map_or(usize::MAX, |lesson| (lesson.level * 7 / 10) as usize);
+        let advice = leader.map_or([SAFE_LIMIT; 2], |leader| leader.settings.advice);
+        (advice.map(|limit| limit.min(most)), Source::Automatic(leader))
+    }
+
+    /// What each class has spent in the window.
+    pub(in crate::shared) fn spent(&self) -> [Amounts; 2] {
+        CLASSES.map(|class| {
+            let of = |which: usize| {
+                self.spent.iter().map(|(_, spent)| spent[class as usize][which]).sum()
+            };
+            [of(0), of(1)]
+        })
+    }
+
+    pub(in crate::shared) fn total_spent(&self) -> Amounts {
+        let [live, other] = self.spent();
+        [live[0] + other[0], live[1] + other[1]]
+    }
+
+    /// The best evidence here of what the identity can spend.
+    pub(in crate::shared) fn budgets(&self) -> Amounts {
+        let unrefused = |which: usize| [DOCUMENTED[0], DOCUMENTED[1] * 1000.0][which] as u64;
+        [0, 1].map(|which| {
+            self.lessons[which].map_or(unrefused(which), |l| l.level).max(self.proven[which])
+        })
+    }
+
+    pub(in crate::shared) fn lesson(&self, which: usize) -> Option<Lesson> {
+        self.lessons[which]
+    }
+
+    pub(super) fn cost_of(&self, class: Class) -> Millis {
+        self.cost[class as usize].unwrap_or(1000).max(1)
+    }
+
+    pub(super) fn charge(&mut self, class: Class, took: Millis) {
+        let window = self.window();
+        let grain = (window / BUCKETS).max(1);
+        let expires = (self.now + window).next_multiple_of(grain);
+        let at = self.spent.binary_search_by_key(&expires, |&(expires, _)| expires).unwrap_or_else(
+            |at| {
+                self.spent.insert(at, (expires, [[0; 2]; 2]));
+                at
+            },
+        );
+        let spent = &mut self.spent[at].1[class as usize];
+        *spent = [spent[0] + 1, spent[1].saturating_add(took)];
+    }
+
+    /// The refusals of one burst teach once.
+    pub(super) fn learn(&mut self, which: usize, sent: Millis) {
+        let (level, earlier) = (self.total_spent()[which], self.lessons[which]);
+        let in_units = level as f64 / [1.0, 1000.0][which];
+        if earlier.is_none_or(|lesson| lesson.at < sent) && teaches(which, in_units) {
+            let confirmed =
+                earlier.is_some_and(|lesson| is_repeat(lesson.level as f64, level as f64));
+            (self.lessons[which], self.proven[which]) =
+                (Some(Lesson { level, at: self.now, confirmed }), 0);
+        }
+    }
+
+    pub(super) fn forget_old_lessons(&mut self) {
+        let (now, spent, window) = (self.now, self.total_spent(), self.window());
+        for (lesson, spent) in self.lessons.iter_mut().zip(spent) {
+            let is_old =
+                |lesson: &mut Lesson| lesson.at + u64::from(LESSON_WINDOWS) * window <= now;
+            lesson.take_if(|lesson| is_old(lesson) || spent > lesson.level + lesson.level / 4);
+        }
+        self.crowded.take_if(|lesson| lesson.at + CROWDED_MEMORY <= now);
+    }
+
+    /// How many more slots the worker at `index` may take for a class, and what stops it there.
+    pub(super) fn room_for(
+        &self,
+        index: usize,
+        class: Class,
+        outlook: Outlook,
+    ) -> (usize, Obstacle) {
+        let (room, obstacle) = self.room(class, outlook);
+        if room == 0 {
+            return (0, obstacle);
+        }
+        let has_room = CLASSES.map(|other| other == class || self.room(other, outlook).0 > 0);
+        let own = self.rank(index, class);
+        let is_ahead = |other: usize| {
+            // The claim of a worker that has gone quiet lapses long before it counts as dead.
+            let worker = &self.workers[other];
+            let claims =
+                |class: Class| worker.waiting[class as usize].is_some() && has_room[class as usize];
+            self.now < worker.seen + 2 * HEARTBEAT
+                && CLASSES.into_iter().any(|class| claims(class) && self.rank(other, class) < own)
+        };
+        let ahead = (0..self.workers.len()).filter(|&other| other != index && is_ahead(other));
+        (room.saturating_sub(ahead.count()), obstacle)
+    }
+
+    /// The lower goes first.
+    fn rank(&self, index: usize, class: Class) -> impl Ord + use<> {
+        let worker = &self.workers[index];
+        let waited =
+            worker.waiting[class as usize].map_or(0, |since| self.now.saturating_sub(since));
+        let is_starved = waited >= STARVED && worker.slots.is_empty();
+        let seniority = (waited >= QUANTUM).then_some((waited, index));
+        (!is_starved, class, worker.slots.len(), std::cmp::Reverse(seniority))
+    }
+
+    fn room(&self, class: Class, outlook: Outlook) -> (usize, Obstacle) {
+        if self.orders.is_held {
+            return (0, Obstacle::Held);
+        } else if self.now < self.paused_until {
+            return (0, Obstacle::Paused);
+        } else if self.now < self.recovering_until {
+            return (0, Obstacle::Recovering);
+        }
+        let (slots, budget) =
+            (self.limit_for(class).saturating_sub(self.in_use()), self.budget_room(class, outlook));
+        if slots <= budget { (slots, Obstacle::Full) } else { (budget, Obstacle::Budget) }
+    }
+
+    fn limit_for(&self, class: Class) -> usize {
+        let ([most, paced], source) = self.limits();
+        let expects_live = self.last_live.is_some_and(|at| self.now < at + LIVE_MEMORY);
+        match class {
+            Class::Live => most,
+            // Interactive calls are not held to the rest, so they could fill it for ever.
+            Class::Other if expects_live && self.in_flight(Class::Other) == 0 => {
+                most.min(self.in_use() + paced.div_ceil(2))
+            }
+            Class::Other if expects_live => {
+                // The automatic size is past the load at which calls start to queue.
+                let calm =
+                    if let Source::Automatic(_) = source { paced - paced / 4 } else { paced };
+                calm.min(most - most.div_ceil(8))
+            }
+            Class::Other => paced,
+        }
+    }
+
+    fn in_flight(&self, class: Class) -> usize {
+        self.workers
+            .iter()
+            .flat_map(|worker| &worker.slots)
+            .filter(|slot| slot.class == class)
+            .count()
+    }
+
+    fn budget_room(&self, class: Class, outlook: Outlook) -> usize {
+        let (window, by_class) = (self.window(), self.spent());
+        let calls = CLASSES.map(|class| self.in_flight(class) as f64);
+        let room = |which: usize| {
+            let cost = CLASSES.map(|class| [1, self.cost_of(class)][which] as f64);
+            let [live, other] = by_class.map(|spent| spent[which] as f64);
+            let [live_reserved, other_reserved] = [calls[0] * cost[0], calls[1] * cost[1]];
+            let (spent, reserved) = (live + other, live_reserved + other_reserved);
+            let cap = self.cap(which).map(|cap| cap as f64);
+            let mut left = cap.map_or(f64::INFINITY, |cap| cap - spent - reserved);
+            if class == Class::Other {
+                let lesson = self.lessons[which];
+                if let Some(lesson) = lesson {
+                    // A refusal stops every worker, so a level that has held is left alone for longer.
+                    let is_resting = lesson.confirmed && self.now < lesson.at + window / 2;
+                    left = left.min(headroom(lesson.level as f64, spent, is_resting) - reserved);
+                }
+                let learned = lesson
+                    .map_or(u64::MAX, |lesson| lesson.level.max(self.proven[which]))
+                    .min(outlook.budgets[which]);
+                let budget = cap.or((!outlook.explores).then_some(learned as f64));
+                if let Some(budget) =
+                    budget.filter(|_| self.last_live.is_some_and(|at| self.now < at + window))
+                {
+                    let reserve = (1.5 * live).clamp(budget * RESERVE.0, budget * RESERVE.1);
+                    left = left.min(budget - reserve - other - other_reserved);
+                }
+            }
+            (left / cost[class as usize]).ceil() as usize
+        };
+        room(0).min(room(1))
+    }
+
+    /// How long a worker that waits for this should leave the store alone.
+    pub(super) fn next_look(&self, obstacle: Obstacle) -> Millis {
+        let soon =
+            (self.cost_of(Class::Other).min(self.cost[0].unwrap_or(u64::MAX)) / 4).clamp(20, 250);
+        let until = match obstacle {
+            Obstacle::Full => return soon,
+            Obstacle::Budget
+                if self.in_use() > 0
+                    || self.workers.iter().any(|w| w.seen + QUANTUM > self.now) =>
+            {
+                return soon.max(100);
+            }
+            Obstacle::Budget => self.spent.first().map(|&(expires, _)| expires),
+            Obstacle::Paused => Some(self.paused_until),
+            Obstacle::Recovering => Some(self.recovering_until),
+            Obstacle::Held => None,
+        };
+        until.map_or(HEARTBEAT, |until| until.saturating_sub(self.now).clamp(1, HEARTBEAT))
+    }
+}

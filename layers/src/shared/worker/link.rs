@@ -1,0 +1,193 @@
+//! A worker's side of one scope: what it holds, what it has yet to say, and what it last heard.
+
+use crate::{
+    admission::{Closed, Reason},
+    clock::Backoff,
+    shared::record::{Amounts, CLASSES, Class, End, HEARTBEAT, Obstacle, Record, Slot, View},
+};
+use std::{collections::BTreeMap, sync::Arc, task::Waker, time::Duration};
+use tokio::{sync::oneshot, time::Instant};
+
+/// A worker keeps up its heartbeat for this long after its last call, so that what others remember
+/// of it can be put right if the store is lost.
+const LINGER: Duration = Duration::from_secs(10);
+
+/// Short, since a store that comes back empty waits only so long for every worker.
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_millis(750));
+
+pub(super) struct Link {
+    /// By the serial of the attempt.
+    pub(super) calls: BTreeMap<u64, Call>,
+    pub(super) ended: Vec<End>,
+    /// The latest pause of the worker's own, and whether the store has heard of it.
+    pub(super) pause: Option<(Instant, bool)>,
+    /// The classes for which the gate has been found closed since the last exchange, and those that
+    /// the store has heard of.
+    pub(super) wants: [bool; 2],
+    pub(super) told_wants: [bool; 2],
+    pub(super) heard: Option<Heard>,
+    pub(super) failure: Option<Failure>,
+    pub(super) is_exchanging: bool,
+    pub(super) is_outdated: bool,
+    pub(super) last_active: Instant,
+    /// To be told when the store has heard of every call that has ended.
+    pub(super) listeners: Vec<oneshot::Sender<()>>,
+}
+
+pub(super) enum Call {
+    /// Its future has yet to ask.
+    Offered,
+    Asking {
+        slot: Slot,
+        waker: Waker,
+    },
+    Refused,
+    Granted(Grant),
+}
+
+pub(super) struct Grant {
+    pub(super) slot: Slot,
+    pub(super) asked: Instant,
+    pub(super) spent_before: Amounts,
+    pub(super) in_use_before: usize,
+    /// Its number among the calls that size the limit.
+    pub(super) sample: Option<u64>,
+}
+
+pub(super) struct Heard {
+    pub(super) record: Arc<Record>,
+    pub(super) view: View,
+    pub(super) asked: Instant,
+    pub(super) at: Instant,
+}
+
+pub(super) struct Failure {
+    pub(super) cause: Arc<str>,
+    repeats: u32,
+    retry_at: Instant,
+}
+
+impl Link {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            calls: BTreeMap::new(),
+            ended: Vec::new(),
+            pause: None,
+            wants: [false; 2],
+            told_wants: [false; 2],
+            heard: None,
+            failure: None,
+            is_exchanging: false,
+            is_outdated: false,
+            last_active: now,
+            listeners: Vec::new(),
+        }
+    }
+
+    /// Whether the store is likely to grant one more slot.
+    pub(super) fn poll(&mut self, class: Class, now: Instant) -> Result<(), Closed> {
+        self.last_active = now;
+        let pending =
+            self.calls.values().filter(|call| matches!(call, Call::Offered | Call::Asking { .. }));
+        let closed = match (&self.failure, &self.heard) {
+            (Some(_), _) => Closed::because(Reason::Broken),
+            (None, None) => Closed::because(Reason::SigningIn),
+            (None, Some(heard)) => match heard.view.room[class as usize] {
+                (room, _) if room > pending.count() => return Ok(()),
+                _ if let Some(end) = heard.pause_end().filter(|&end| now < end) => {
+                    Closed::until(Reason::Paused, end)
+                }
+                // Not even a request that fails fast is to fail on old news.
+                _ if !self.told_wants[class as usize] && now > heard.at => {
+                    Closed::because(Reason::SigningIn)
+                }
+                (_, Obstacle::Recovering) => Closed::because(Reason::SigningIn),
+                (_, Obstacle::Held) => Closed::because(Reason::Held),
+                (_, Obstacle::Budget) => Closed::because(Reason::OverBudget),
+                (_, Obstacle::Full | Obstacle::Paused) => Closed::because(Reason::Full),
+            },
+        };
+        self.wants[class as usize] = true;
+        Err(closed.binding())
+    }
+
+    pub(super) fn note_pause(&mut self, end: Option<Instant>, now: Instant) {
+        let is_news = |&end: &Instant| now < end && self.pause.is_none_or(|(known, _)| known < end);
+        self.pause = end.filter(is_news).map(|end| (end, false)).or(self.pause);
+    }
+
+    /// Whether the store has yet to hear of a call's end, or of a pause.
+    pub(super) fn has_news(&self) -> bool {
+        !self.ended.is_empty() || self.pause.is_some_and(|(_, is_told)| !is_told)
+    }
+
+    /// When the next exchange is due, if one is.
+    pub(super) fn due(&self, now: Instant) -> Option<Instant> {
+        if let Some(failure) = &self.failure {
+            return Some(failure.retry_at);
+        }
+        let is_asking = self.calls.values().any(|call| matches!(call, Call::Asking { .. }));
+        let has_new_wants =
+            self.wants.iter().zip(self.told_wants).any(|(&wants, told)| wants && !told);
+        let Some(heard) = self
+            .heard
+            .as_ref()
+            .filter(|_| !(is_asking || has_new_wants || self.has_news() || self.is_outdated))
+        else {
+            return Some(now);
+        };
+        let looks = CLASSES.into_iter().filter(|&class| self.told_wants[class as usize]);
+        let is_active = !self.calls.is_empty() || now < self.last_active + LINGER;
+        let waits = looks
+            .map(|class| heard.view.next_look[class as usize])
+            .chain(is_active.then_some(HEARTBEAT));
+        waits.min().map(|wait| heard.at + Duration::from_millis(wait))
+    }
+
+    /// Returns whether the store was working until now.
+    pub(super) fn fail(
+        &mut self,
+        cause: Arc<str>,
+        now: Instant,
+        wakers: &mut impl Extend<Waker>,
+    ) -> bool {
+        let repeats = self.failure.as_ref().map_or(0, |failure| failure.repeats.saturating_add(1));
+        self.failure = Some(Failure { cause, repeats, retry_at: now + RECONNECT.delay(repeats) });
+        for call in self.calls.values_mut().filter(|call| matches!(call, Call::Asking { .. })) {
+            wakers.extend(call.answer(Call::Refused));
+        }
+        self.listeners.clear();
+        repeats == 0
+    }
+
+    pub(super) fn grants(&self) -> impl Iterator<Item = &Grant> {
+        self.calls
+            .values()
+            .filter_map(|call| if let Call::Granted(grant) = call { Some(grant) } else { None })
+    }
+
+    /// Whether other work could go as this identity, once a slot is free.
+    pub(super) fn is_usable(&self) -> bool {
+        let is_open =
+            |heard: &Heard| matches!(heard.view.room[Class::Other as usize], (_, Obstacle::Full));
+        self.failure.is_none() && self.heard.as_ref().is_none_or(is_open)
+    }
+}
+
+impl Call {
+    /// Returns the waker of the future that asked.
+    pub(super) fn answer(&mut self, answer: Self) -> Option<Waker> {
+        match std::mem::replace(self, answer) {
+            Self::Asking { waker, .. } => Some(waker),
+            _ => None,
+        }
+    }
+}
+
+impl Heard {
+    pub(super) fn pause_end(&self) -> Option<Instant> {
+        let left =
+            self.record.paused_until.checked_sub(self.record.now).filter(|&left| left > 0)?;
+        Some(crate::clock::after(self.at, Duration::from_millis(left)))
+    }
+}

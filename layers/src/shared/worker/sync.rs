@@ -1,0 +1,192 @@
+//! Exchanges with the store. Each scope has one at a time, which carries all that has piled up.
+
+use super::{
+    Handle, Worker,
+    advice::outlook,
+    link::{Call, Grant, Heard},
+};
+use crate::{
+    Pool,
+    admission::{Cx, State, UNINFORMED_HOLD},
+    shared::{
+        Scope, Store,
+        record::{Class, Record, Report, Settings, View, millis, transact},
+    },
+};
+use std::{sync::Arc, time::Duration};
+use tokio::{runtime, time::Instant};
+use tower::BoxError;
+
+/// Working out the hold takes a sort, so it is done this often.
+const HOLD_REFRESH: Duration = Duration::from_secs(1);
+
+impl Worker {
+    /// Starts the exchanges that are due, and sets the alarm for the next.
+    pub(super) fn schedule(&mut self, handle: &Handle, cx: &mut Cx) {
+        for (&scope, link) in self.links.iter_mut().filter(|(_, link)| !link.is_exchanging) {
+            match link.due(cx.now) {
+                Some(at) if cx.now < at => cx.wake_at(at),
+                Some(_) => {
+                    let Some(pool) = self.pool.upgrade().map(Pool) else { return };
+                    link.is_exchanging = true;
+                    let exchange =
+                        Exchange { worker: handle.clone(), pool, scope, sent: None, result: None };
+                    cx.effects.jobs.push(Box::pin(exchange.run(self.settings.store.clone())));
+                }
+                // What it remembers of the other workers will be stale by the time it is needed.
+                None => {
+                    let copy = link.heard.as_mut().filter(|heard| !heard.record.workers.is_empty());
+                    copy.into_iter()
+                        .for_each(|heard| Arc::make_mut(&mut heard.record).workers.clear());
+                }
+            }
+        }
+    }
+
+    fn report(&mut self, scope: Scope, state: &State) -> Option<Report> {
+        let now = state.cx.now;
+        let has_orphans = self.links.get(&scope)?.ended.iter().any(|end| end.runs_on);
+        let fresh = self.adviser.hold.filter(|&(_, at)| !has_orphans && now < at + HOLD_REFRESH);
+        self.adviser.hold = fresh.or_else(|| Some((state.abandoned_hold()?, now)));
+        let hold = self.adviser.hold.map_or(UNINFORMED_HOLD, |(hold, _)| hold);
+        let budget = self.settings.budget;
+        let settings = Settings {
+            name: self.settings.name.clone(),
+            joined: self.joined,
+            limit: self.settings.concurrency,
+            caps: [budget.requests, budget.execution_time.map(millis)],
+            window: millis(budget.window),
+            is_strict: self.settings.is_strict,
+            hold: millis(hold),
+            load: self.adviser.own_load(&self.links, now),
+            advice: self.adviser.advise(&self.links, scope, now),
+        };
+        let outlook = outlook(&self.links, scope);
+        let link = self.links.get_mut(&scope)?;
+        link.is_outdated = false;
+        let asks = link.calls.values().filter_map(|call| match call {
+            Call::Asking { slot, .. } => Some(slot.clone()),
+            _ => None,
+        });
+        Some(Report {
+            worker: self.id,
+            settings,
+            held: link.grants().map(|grant| grant.slot.clone()).collect(),
+            ended: link.ended.clone(),
+            asks: asks.collect(),
+            wants: link.wants,
+            pause: link.pause.filter(|&(_, is_told)| !is_told).map(|(until, _)| until),
+            outlook,
+            copy: link.heard.as_ref().map(|heard| (heard.record.clone(), heard.asked)),
+            had_outage: link.failure.is_some(),
+        })
+    }
+
+    /// Returns whether the prospects of waiting requests have changed for the worse.
+    fn hear(&mut self, scope: Scope, report: &Report, heard: Heard, cx: &mut Cx) -> Option<bool> {
+        let own = heard.record.workers.iter().find(|worker| worker.id == self.id)?;
+        let (slots, asked) = (own.slots.clone(), heard.asked);
+        let (spent_before, in_use_before) = (heard.record.total_spent(), heard.record.in_use());
+        self.joined = own.settings.joined;
+        let link = self.links.get_mut(&scope)?;
+        if link.failure.take().is_some() {
+            tracing::info!("the shared budget's store is back");
+        }
+        link.ended.drain(..report.ended.len());
+        link.pause =
+            link.pause.map(|(until, is_told)| (until, is_told || report.pause == Some(until)));
+        link.told_wants = own.waiting.map(|since| since.is_some());
+        link.wants = [false; 2];
+        if !link.has_news() {
+            link.listeners.clear();
+        }
+        let last =
+            link.heard.as_ref().map(|last| (last.record.paused_until, last.view.room.map(|r| r.1)));
+        let is_news = last != Some((heard.record.paused_until, heard.view.room.map(|r| r.1)));
+        let granted = heard.view.granted.clone();
+        link.heard = Some(heard);
+
+        for (ask, is_granted) in report.asks.iter().zip(granted) {
+            let slot = slots.iter().find(|slot| slot.id == ask.id).filter(|_| is_granted).cloned();
+            if !self.links.get(&scope)?.calls.contains_key(&ask.id) {
+                // Its caller has left. The next report gives the slot back, by leaving it out.
+                self.links.get_mut(&scope)?.is_outdated |= is_granted;
+                continue;
+            }
+            let answer = slot.map_or(Call::Refused, |slot| {
+                let sample =
+                    (slot.class == Class::Other).then(|| self.adviser.sent(&self.links, cx.now));
+                Call::Granted(Grant { slot, asked, spent_before, in_use_before, sample })
+            });
+            cx.effects
+                .wakers
+                .extend(self.links.get_mut(&scope)?.calls.get_mut(&ask.id)?.answer(answer));
+        }
+        Some(is_news)
+    }
+}
+
+/// Reports when it is dropped, so that nothing can leave the scope waiting.
+struct Exchange {
+    worker: Handle,
+    pool: Pool,
+    scope: Scope,
+    sent: Option<(Arc<Report>, Instant)>,
+    result: Option<Result<(View, Record), BoxError>>,
+}
+
+impl Exchange {
+    async fn run(mut self, store: Arc<dyn Store>) {
+        let report = self.pool.0.with(|state| self.worker.lock().report(self.scope, state));
+        let Some(report) = report.map(Arc::new) else { return };
+        self.sent = Some((report.clone(), Instant::now()));
+        // The store may run this on a thread of its own, where tokio's clock must still hold.
+        let runtime = runtime::Handle::current();
+        let exchange = move |draft: &mut crate::shared::record::Draft| {
+            let _entered = runtime.enter();
+            draft.exchange(&report, Instant::now())
+        };
+        self.result = Some(transact(&*store, self.scope, exchange).await);
+    }
+
+    /// Returns whether waiting requests need another look.
+    fn conclude(&mut self, cx: &mut Cx) -> Option<bool> {
+        let mut worker = self.worker.lock();
+        let link = worker.links.get_mut(&self.scope)?;
+        link.is_exchanging = false;
+        match self.result.take().unwrap_or_else(|| Err("the task that used it was stopped".into()))
+        {
+            Ok((view, record)) => {
+                let (report, asked) = self.sent.take()?;
+                worker.hear(
+                    self.scope,
+                    &report,
+                    Heard { record: Arc::new(record), view, asked, at: cx.now },
+                    cx,
+                )
+            }
+            Err(error) => {
+                let cause: Arc<str> =
+                    format!("the shared budget's store cannot be used: {error}").into();
+                let is_news = link.fail(cause.clone(), cx.now, &mut cx.effects.wakers);
+                if is_news && self.sent.is_some() {
+                    tracing::warn!(%cause, "nothing is admitted");
+                }
+                Some(is_news)
+            }
+        }
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.pool.clone().0.with(|state| {
+            match self.conclude(&mut state.cx) {
+                Some(true) => state.reconsider(),
+                _ => state.dispatch(),
+            }
+            state.cx.effects.changed |= state.is_shut_down();
+            self.worker.lock().schedule(&self.worker, &mut state.cx);
+        });
+    }
+}
