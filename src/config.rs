@@ -1,6 +1,6 @@
 use crate::{Builder, ConfigError, ConnectionString, Pool};
 use serde::Deserialize;
-use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf};
+use std::{collections::BTreeMap, env, ffi::OsString, fmt, path::PathBuf};
 
 /// The settings of one pool, from environment variables or through serde.
 ///
@@ -8,6 +8,7 @@ use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf};
 /// |---|---|
 /// | `DATAVERSE_CONNECTION_STRING` | the identity `default` |
 /// | `DATAVERSE_CONNECTION_STRING_<NAME>` | the identity `<name>` |
+/// | `DATAVERSE_SHARED_BUDGET` | `shared_budget` |
 /// | `AZURE_AUTHORITY_HOST` | `authority_host` |
 /// | `SSL_CERT_FILE` | `ssl_cert_file` |
 ///
@@ -19,7 +20,7 @@ use std::{collections::BTreeMap, env, ffi::OsString, path::PathBuf};
 /// let dataverse = Dataverse::builder().config(config).build()?;
 /// # Ok::<(), tower::BoxError>(())
 /// ```
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
@@ -27,6 +28,8 @@ pub struct Config {
     pub name: Option<String>,
     /// The identities, by name. All must be of one environment.
     pub identities: BTreeMap<String, ConnectionString>,
+    /// The [store](crate::store::open) through which processes share their limits.
+    pub shared_budget: Option<String>,
     /// Where to sign in, if not at the Entra authority of the environment's cloud.
     pub authority_host: Option<String>,
     /// A PEM file of root certificates to trust, for Entra and Dataverse alike.
@@ -55,7 +58,7 @@ impl Config {
             let (variable, value) = (variable.into(), value.into());
             let Some(variable) = variable.to_str().filter(|_| !value.is_empty()) else { continue };
             let invalid =
-                |cause: &dyn std::fmt::Display| ConfigError::new(format!("{variable}: {cause}"));
+                |cause: &dyn fmt::Display| ConfigError::new(format!("{variable}: {cause}"));
             let text = || value.to_str().ok_or_else(|| invalid(&"the value is not UTF-8"));
             let identity = match variable.strip_prefix(&stem) {
                 Some("") => Some("default"),
@@ -66,6 +69,8 @@ impl Config {
                 if config.identities.insert(name.to_lowercase(), identity).is_some() {
                     return Err(invalid(&"another variable gives an identity of the same name"));
                 }
+            } else if variable.strip_prefix(prefix) == Some("_SHARED_BUDGET") {
+                config.shared_budget = Some(text()?.to_owned());
             } else if variable == "AZURE_AUTHORITY_HOST" {
                 config.authority_host = Some(text()?.to_owned());
             } else if variable == "SSL_CERT_FILE" {
@@ -79,6 +84,17 @@ impl Config {
                  AuthType=ClientSecret;Url=https://<org>.crm.dynamics.com;ClientId=<id>;ClientSecret=<secret>"
             ))),
         }
+    }
+}
+
+/// Without the store's URL, which can hold a password.
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("name", &self.name)
+            .field("identities", &self.identities)
+            .field("authority_host", &self.authority_host)
+            .finish_non_exhaustive()
     }
 }
 

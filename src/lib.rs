@@ -59,6 +59,7 @@
 //! | `azure` | `Credential`, on azure_identity | yes |
 //! | `transport` | `Https`, on hyper and rustls | yes |
 //! | `metrics` | `MetricsLayer`, on OpenTelemetry | yes |
+//! | `sqlite`, `redis` | the stores of a shared budget | yes |
 //! | `reqwest` | `TowerMiddleware`, for reqwest-middleware | no |
 //! | `certificate` | certificate credentials; links OpenSSL | no |
 
@@ -82,6 +83,7 @@ mod https;
 pub mod middleware;
 #[cfg(feature = "api")]
 mod odata;
+pub mod store;
 
 #[cfg(feature = "azure")]
 pub use credential::Credential;

@@ -5,13 +5,14 @@ use std::time::Duration;
 use tower::BoxError;
 
 /// The name, the number of calls, the cost of each, and whether they write.
-const WORKLOADS: [(&str, usize, Cost, bool); 7] = [
+const WORKLOADS: [(&str, usize, Cost, bool); 8] = [
     ("burst", 5_000, Cost::WRITE, true),
     ("writes", 100_000, Cost::WRITE, true),
     ("lookups", 100_000, Cost::LOOKUP, false),
     ("reports", 1_000, Cost::REPORT, false),
     ("bulk", 6_000, Cost::millis(2900), true),
     ("mixed", 6_000, Cost::millis(2900), true),
+    ("workers", 6_000, Cost::millis(2900), true),
     ("rows", 600_000, Cost::millis(2900), true),
 ];
 
@@ -27,6 +28,8 @@ pub(crate) struct Cell {
     pub(crate) workload: &'static str,
     pub(crate) profile: Profile,
     pub(crate) identities: usize,
+    /// Independent clients, each with an equal share of the calls.
+    pub(crate) workers: usize,
     pub(crate) calls: usize,
     pub(crate) cost: Cost,
     pub(crate) writes: bool,
@@ -54,6 +57,7 @@ impl Cell {
                 workload,
                 profile: profile.clone(),
                 identities: 2,
+                workers: if workload == "workers" { 4 } else { 1 },
                 calls,
                 cost,
                 writes,
@@ -144,6 +148,7 @@ impl Cell {
         let profile = &mut self.profile;
         match key {
             "identities" => self.identities = count()?,
+            "workers" => self.workers = count()?,
             "calls" => self.calls = count()?,
             "seed" => self.seed = value.parse()?,
             "service_ms" => self.cost.service = seconds(0.001)?,

@@ -8,6 +8,7 @@ use dataverse_emulator::{AppUser, Cost, Emulator};
 use dataverse_tower::{
     BatchLayer, Dataverse, Priority, Transport,
     bulk::{Mode, Row, Status},
+    shared::{MemoryStore, SharedBudget},
 };
 use futures_util::{StreamExt, future::join_all, stream};
 use http::{HeaderValue, Request};
@@ -102,12 +103,20 @@ enum Client {
 
 impl Client {
     /// The recommended stack with its defaults, signing in as it would anywhere.
-    fn ours(emulator: &Emulator, users: &[AppUser], policy: Policy) -> Self {
+    fn ours(
+        emulator: &Emulator,
+        users: &[AppUser],
+        policy: Policy,
+        store: Option<&MemoryStore>,
+    ) -> Self {
         let url = emulator.url();
         let mut builder =
             Dataverse::builder().transport(Transport::new(emulator.clone())).authority_host(&url);
         for (number, user) in users.iter().enumerate() {
             builder = builder.connection_string(&number.to_string(), &user.connection_string(&url));
+        }
+        if let Some(store) = store {
+            builder = builder.shared_budget(SharedBudget::new(store.clone()));
         }
         if policy == Policy::OursBatch {
             builder = builder.batch(BatchLayer::new());
@@ -156,46 +165,36 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
     });
     let outsider = (cell.outside > 0.0)
         .then(|| tokio::spawn(spend_outside(cell.clone(), emulator.clone(), tokens[0].clone())));
-    let client = match rules {
-        Some(rules) => Client::Baseline(Baseline::new(rules, &emulator, tokens)),
-        None => Client::ours(&emulator, &users, policy),
+    let store = (cell.workers > 1).then(MemoryStore::new);
+    let client = |_| match rules {
+        Some(rules) => Client::Baseline(Baseline::new(rules, &emulator, tokens.clone())),
+        None => Client::ours(&emulator, &users, policy, store.as_ref()),
     };
+    let clients: Vec<_> = (0..cell.workers).map(client).collect();
 
     let started = Instant::now();
     // The baselines are handed their tokens and the hint; ours fetches both, on the clock.
-    if let Client::Ours(dataverse) = &client
-        && !cell.cold
-    {
-        dataverse.warm_up().await.unwrap();
-    }
-    let work = stream::iter(0..cell.calls).map(async |_| {
-        let request = match cell.writes {
-            true => write(Request::post("/api/data/v9.2/accounts")),
-            false => Request::get(ROW).body(String::new()).unwrap(),
-        };
-        let succeeded =
-            client.call(request, cell.has_live_reads().then_some(Priority::Background)).await;
-        (succeeded, started.elapsed().as_secs_f64())
+    let warm_up = clients.iter().filter(|_| !cell.cold).map(async |client| {
+        if let Client::Ours(dataverse) = client {
+            dataverse.warm_up().await.unwrap();
+        }
+    });
+    join_all(warm_up).await;
+    let work = clients.iter().enumerate().map(|(number, client)| {
+        let calls = cell.calls / cell.workers + usize::from(number < cell.calls % cell.workers);
+        work(cell, client, number, calls, started)
     });
     let live = (0..if cell.has_live_reads() { LIVE_READS } else { 0 }).map(async |number| {
         let due = LIVE_SPACING * number;
         sleep_until(started + due).await;
-        let succeeded =
-            client.call(read_costing(Cost::LOOKUP.service), Some(Priority::Interactive)).await;
-        (
-            due.as_secs_f64(),
-            if succeeded { (started.elapsed() - due).as_secs_f64() } else { f64::INFINITY },
-        )
+        let read = clients[0].call(read_costing(Cost::LOOKUP.service), Some(Priority::Interactive));
+        let latency =
+            if read.await { (started.elapsed() - due).as_secs_f64() } else { f64::INFINITY };
+        (due.as_secs_f64(), latency)
     });
-    let work = async {
-        match &client {
-            Client::Ours(dataverse) if cell.counts_rows() => {
-                write_rows(dataverse, cell.calls, started).await
-            }
-            _ => work.buffer_unordered(OUTSTANDING).collect().await,
-        }
-    };
-    let (ends, live) = tokio::join!(work, join_all(live));
+    let (ends, live) = tokio::join!(join_all(work), join_all(live));
+    let mut ends = ends.concat();
+    ends.sort_by(|a, b| a.1.total_cmp(&b.1));
     outsider.inspect(|outsider| outsider.abort());
 
     let successes: Vec<_> =
@@ -213,13 +212,35 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
     }
 }
 
-/// Returns whether each row was written, and when.
-async fn write_rows(dataverse: &Dataverse, rows: usize, started: Instant) -> Vec<(bool, f64)> {
-    let row = |n| Row::new(&serde_json::json!({ "name": format!("Customer {n}") })).source_key(n);
-    let writer = dataverse.client().bulk("accounts", Mode::Create).job_id("benchmark");
-    let job = writer.write(stream::iter(0..rows).map(row)).await.unwrap();
-    let is_written = |status| matches!(status, Status::Written { .. });
-    job.map(|outcome| (is_written(outcome.status), started.elapsed().as_secs_f64())).collect().await
+/// One client's share of the workload. Returns whether each call or row succeeded, and when.
+async fn work(
+    cell: &Cell,
+    client: &Client,
+    worker: usize,
+    calls: usize,
+    started: Instant,
+) -> Vec<(bool, f64)> {
+    let end = |succeeded| (succeeded, started.elapsed().as_secs_f64());
+    if let Client::Ours(dataverse) = client
+        && cell.counts_rows()
+    {
+        let row =
+            |n| Row::new(&serde_json::json!({ "name": format!("Customer {n}") })).source_key(n);
+        let writer = dataverse.client().bulk("accounts", Mode::Create).job_id(&worker.to_string());
+        let job = writer.write(stream::iter(0..calls).map(row)).await.unwrap();
+        return job
+            .map(|outcome| end(matches!(outcome.status, Status::Written { .. })))
+            .collect()
+            .await;
+    }
+    let calls = stream::iter(0..calls).map(async |_| {
+        let request = match cell.writes {
+            true => write(Request::post("/api/data/v9.2/accounts")),
+            false => Request::get(ROW).body(String::new()).unwrap(),
+        };
+        end(client.call(request, cell.has_live_reads().then_some(Priority::Background)).await)
+    });
+    calls.buffer_unordered(OUTSTANDING).collect().await
 }
 
 fn rows_costing(cost: Cost) -> usize {

@@ -2,16 +2,18 @@ use super::{Dataverse, Parts};
 use crate::{
     BatchLayer, BearerAuthLayer, Body, BudgetLayer, CircuitBreakerLayer, ConcurrencyLimitLayer,
     Config, ConfigError, ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer,
-    Origin, Pool, RequestIdLayer, StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
+    Origin, Pool, RequestIdLayer, SharedBudgetLayer, StripAffinityLayer, ThrottleRetryLayer,
+    Transport, WaitLimit,
     api::Client,
     auth::TokenSource,
     balance::{IdentityBalancerBuilder, LeastLoaded, Strategy},
     budget::Budget,
     limit::{Auto, Sizing},
+    shared::SharedBudget,
 };
 use http::Request;
 use opentelemetry::metrics::Meter;
-use std::{fmt, sync::Arc};
+use std::{any::Any, fmt, sync::Arc};
 use tower::ServiceBuilder;
 use tower_http::decompression::DecompressionLayer;
 
@@ -29,8 +31,10 @@ pub struct Builder {
     meter: Option<Meter>,
     retry: ThrottleRetryLayer,
     balancer: IdentityBalancerBuilder,
-    limit: Box<dyn Sizing>,
-    budget: Budget,
+    limit: Option<Box<dyn Sizing>>,
+    fixed_limit: Option<usize>,
+    budget: Option<Budget>,
+    shared: Option<SharedBudget>,
     batch: Option<BatchLayer>,
     keep_affinity: bool,
     first_mistake: Option<ConfigError>,
@@ -42,6 +46,10 @@ impl Builder {
         self.name = config.name.or(self.name);
         if let Some(url) = config.authority_host {
             self = self.authority_host(&url);
+        }
+        if let Some(url) = config.shared_budget {
+            let budget = crate::store::open(&url).map(SharedBudget::new);
+            self = self.with("the shared budget", budget, Self::shared_budget);
         }
         if let Some(path) = config.ssl_cert_file {
             let subject = format!("the certificate file {}", path.display());
@@ -123,13 +131,21 @@ impl Builder {
 
     /// Limits each identity to a number of calls in flight, or as a strategy decides. The default
     /// is [`Auto`].
+    ///
+    /// With a shared budget, a number holds for all workers together, and a strategy for this one.
     pub fn concurrency(self, limit: impl Sizing) -> Self {
-        Self { limit: Box::new(limit), ..self }
+        let fixed_limit = (&limit as &dyn Any).downcast_ref().copied();
+        Self { limit: Some(Box::new(limit)), fixed_limit, ..self }
     }
 
     /// Sets what each identity may spend in five minutes. By default that is learned.
     pub fn budget(self, budget: Budget) -> Self {
-        Self { budget, ..self }
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// Shares the limit, pauses and budgets with every process that uses the same store.
+    pub fn shared_budget(self, shared: SharedBudget) -> Self {
+        Self { shared: Some(shared), ..self }
     }
 
     /// Packs requests that are waiting anyway into `$batch` calls. It is off by default, since one
@@ -148,7 +164,23 @@ impl Builder {
         let (pool, environment) = self.pool()?;
         let meter = self.meter.unwrap_or_else(|| opentelemetry::global::meter("dataverse-tower"));
         let metrics = MetricsLayer::new(&meter);
-        let limit = ConcurrencyLimitLayer::new(&pool, self.limit);
+        let shared = self.shared.map(|shared| {
+            let shared = self.fixed_limit.into_iter().fold(shared, SharedBudget::concurrency);
+            SharedBudgetLayer::new(
+                &pool,
+                self.budget.into_iter().fold(shared, SharedBudget::budget),
+            )
+        });
+        let budget =
+            shared.is_none().then(|| BudgetLayer::new(&pool, self.budget.unwrap_or_default()));
+        let limit = match (self.limit, shared.is_some()) {
+            // The store alone keeps a number or the automatic size, so that an operator can raise it.
+            (limit, true) if limit.is_none() || self.fixed_limit.is_some() => {
+                ConcurrencyLimitLayer::new(&pool, usize::MAX)
+            }
+            (Some(limit), _) => ConcurrencyLimitLayer::new(&pool, limit),
+            (None, _) => ConcurrencyLimitLayer::new(&pool, Auto::new()),
+        };
         let stack = ServiceBuilder::new()
             .layer(metrics.clone())
             .layer(RequestIdLayer::new())
@@ -158,7 +190,8 @@ impl Builder {
             .layer(self.balancer.build(&pool))
             .layer(CircuitBreakerLayer::new(&pool))
             .layer(limit.clone())
-            .layer(BudgetLayer::new(&pool, self.budget))
+            .option_layer(budget)
+            .option_layer(shared.clone())
             .layer(BearerAuthLayer::new(&pool));
         let wire = ServiceBuilder::new()
             .layer(DecompressionLayer::new())
@@ -168,7 +201,7 @@ impl Builder {
             false => Transport::new(stack.layer(StripAffinityLayer::new()).service(wire)),
         };
         let client = Client::new(environment.origin(), stack.clone());
-        Ok(Dataverse(Arc::new(Parts { stack, client, pool, limit, metrics })))
+        Ok(Dataverse(Arc::new(Parts { stack, client, pool, limit, shared, metrics })))
     }
 
     /// Only the pool, for a stack of your own.
@@ -241,8 +274,10 @@ impl Default for Builder {
             meter: None,
             retry: ThrottleRetryLayer::new(),
             balancer: IdentityBalancerLayer::builder(LeastLoaded),
-            limit: Box::new(Auto::new()),
-            budget: Budget::learned(),
+            limit: None,
+            fixed_limit: None,
+            budget: None,
+            shared: None,
             batch: None,
             keep_affinity: false,
             first_mistake: None,

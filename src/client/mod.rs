@@ -5,8 +5,8 @@ pub use builder::Builder;
 pub use warm_up::{SignedIn, WarmUpError};
 
 use crate::{
-    Body, ConcurrencyLimitLayer, Config, ConfigError, Error, MetricsLayer, Pool, Transport,
-    api::Client, metrics::MetricsSnapshot,
+    Body, ConcurrencyLimitLayer, Config, ConfigError, Error, MetricsLayer, Pool, SharedBudgetLayer,
+    Transport, api::Client, metrics::MetricsSnapshot,
 };
 use bytes::Bytes;
 use http::{Request, Response};
@@ -22,7 +22,7 @@ pub type ResponseFuture = <Transport as Service<Request<Body>>>::Future;
 /// The recommended stack, transport included. Clones are cheap and share everything.
 ///
 /// It is made of the public layers: metrics, request ids, retry, batch if that is turned on,
-/// balancer, breaker, limit, budget, auth and affinity. It also adds the OData headers that a request lacks, and decompresses
+/// balancer, breaker, limit, budget or shared budget, auth and affinity. It also adds the OData headers that a request lacks, and decompresses
 /// responses. A request's URI is a path, or an absolute URL of the environment.
 ///
 /// ```
@@ -57,6 +57,7 @@ struct Parts {
     client: Client,
     pool: Pool,
     limit: ConcurrencyLimitLayer,
+    shared: Option<SharedBudgetLayer>,
     metrics: MetricsLayer,
 }
 
@@ -90,9 +91,14 @@ impl Dataverse {
         &self.0.pool
     }
 
-    /// The handle that resizes the concurrency limit.
+    /// The handle that resizes this process's concurrency limit.
     pub fn limit(&self) -> &ConcurrencyLimitLayer {
         &self.0.limit
+    }
+
+    /// The handle that resizes the limit for all processes, if they share a budget.
+    pub fn shared_budget(&self) -> Option<&SharedBudgetLayer> {
+        self.0.shared.as_ref()
     }
 
     /// The counts and times of the calls so far.

@@ -21,5 +21,5 @@ pub(crate) fn is_repeat(level: f64, spent: f64) -> bool {
 /// What is in flight must stay below this: the distance to the level, from either side of it, or
 /// only from below while the level rests.
 pub(crate) fn headroom(level: f64, spent: f64, is_resting: bool) -> f64 {
-    if is_resting { level * 0.99 - spent } else { (spent - level).abs().next_up() }
+    if is_resting { level * 0.99 - spent } else { (spent - level).abs() + 1e-9 }
 }

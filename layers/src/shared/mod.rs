@@ -10,7 +10,7 @@
 //!
 //! **Whose settings apply.** An [`Operator`]'s limit wins. Otherwise the strictest setting does, of
 //! the workers heard from in the last 15 seconds. With no fixed limit, the longest-serving of the
-//! busy workers sizes it for all, by [`Gradient`](crate::limit::Gradient).
+//! busy workers sizes it for all, as [`Auto`](crate::limit::Auto) would from the calls of all.
 //!
 //! **Turns.** A free slot goes to interactive work first, then to the waiting worker that has the
 //! fewest, then to the one that has waited longest. A worker that waits looks at the store 4 to 50

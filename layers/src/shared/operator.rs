@@ -1,6 +1,6 @@
 use super::{
     Scope, Store,
-    record::{Millis, Orders, Record, SlotId, Source, transact},
+    record::{Draft, Millis, Orders, Record, SlotId, Source, transact},
 };
 use std::{
     fmt,
@@ -142,7 +142,7 @@ impl Operator {
     /// Returns whether there was either.
     pub async fn resolve(&self, scope: Scope, id: &str) -> Result<bool, BoxError> {
         let id = id.to_owned();
-        let resolve = move |draft: &mut super::record::Draft| {
+        let resolve = move |draft: &mut Draft| {
             draft.record.expire();
             draft.record.resolve(|slot| name(slot) == id)
         };
@@ -154,7 +154,7 @@ impl Operator {
         scope: Scope,
         give: impl Fn(&mut Orders) + Send + 'static,
     ) -> Result<(), BoxError> {
-        let change = move |draft: &mut super::record::Draft| {
+        let change = move |draft: &mut Draft| {
             give(&mut draft.record.orders);
             draft.record.orders.at = draft.record.now;
         };

@@ -1,5 +1,6 @@
 use super::{Aimd, DOCUMENTED_LIMIT, Gradient, LEAST_LIMIT, Load, Sample, Sizing, live::LiveGuard};
 use crate::Priority;
+use tokio::time::Instant;
 
 /// Finds what the server can use, and keeps interactive requests out of its queue.
 ///
@@ -31,6 +32,21 @@ impl Auto {
             others_in_flight: 0,
             first_attempt: u64::MAX,
         }
+    }
+
+    /// The most for one identity, and the total for work that is not interactive. `load` is that of
+    /// all identities as one.
+    pub(crate) fn sizes(&mut self, load: &Load) -> (usize, usize) {
+        let room = self.guard.as_ref().filter(|guard| guard.is_on(load.now)).map(LiveGuard::room);
+        (
+            self.gradient.most_each(load),
+            self.gradient.total_for(load).min(room.unwrap_or(usize::MAX)),
+        )
+    }
+
+    /// Execution time has run out, as another worker has seen.
+    pub(crate) fn spare_time(&mut self, now: Instant) {
+        self.gradient.spare_time(now);
     }
 }
 

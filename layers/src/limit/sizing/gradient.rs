@@ -54,7 +54,7 @@ pub struct Gradient {
     delivery: Delivery,
     /// Those of the latest answer. Latencies are for one part.
     parts: f64,
-    seen_share: f64,
+
     served: f64,
     /// Rounds that have shown queueing since the last test, and how many make the next one due.
     untested: u32,
@@ -94,7 +94,7 @@ impl Gradient {
             from_idle: true,
             delivery: Delivery::default(),
             parts: 1.0,
-            seen_share: 1.0,
+
             served: 0.0,
             untested: 0,
             patience: PATIENCE.0,
@@ -110,24 +110,19 @@ impl Gradient {
 
     /// The most for one identity. The hint can be wrong, so the risk of passing the lowest limit seen
     /// is taken only once the backend has shown a use for it.
-    pub(crate) fn most_each(&self, load: &Load) -> usize {
+    pub(super) fn most_each(&self, load: &Load) -> usize {
         let hint = load.hint.unwrap_or(0).clamp(SAFE_LIMIT, DOCUMENTED_LIMIT);
         let is_of_use = || self.served() >= 0.9 * (LOWEST_SEEN * load.identities) as f64;
         if hint <= LOWEST_SEEN || is_of_use() { hint } else { LOWEST_SEEN }
     }
 
-    pub(crate) fn total_for(&mut self, load: &Load) -> usize {
+    pub(super) fn total_for(&mut self, load: &Load) -> usize {
         self.start(load);
         self.limit(load)
     }
 
-    /// The load is that of several workers, and this share of its calls is sampled.
-    pub(crate) fn sees(&mut self, share: f64) {
-        self.seen_share += (share.min(1.0) - self.seen_share) / 4.0;
-    }
-
     /// Execution time has run out.
-    pub(crate) fn spare_time(&mut self, now: Instant) {
+    pub(super) fn spare_time(&mut self, now: Instant) {
         self.thrifty_until = Some(now + THRIFT.0);
     }
 
@@ -149,9 +144,7 @@ impl Gradient {
         let settled = self.base.filter(|_| !self.from_idle);
         let Some(base) = settled.map(Base::latency).or(self.round.latency()) else { return };
         self.parts = parts as f64;
-        let serving =
-            self.delivery.answered(base * self.parts, self.total * self.seen_share, load.now)
-                / self.seen_share;
+        let serving = self.delivery.answered(base * self.parts, self.total, load.now);
         self.total = self.total.max(serving * GAIN.1);
 
         let in_flight = load.total_in_flight as f64;
@@ -303,7 +296,7 @@ impl Sizing for Gradient {
             (self.round, self.from_idle) = (Round::new(size, true), true);
             self.delivery = Delivery::default();
             if let Phase::Starting { is_fresh } = &mut self.phase {
-                *is_fresh = true;
+                (*is_fresh, self.base) = (true, None);
             }
         }
         self.round.sent(attempt, load.total_in_flight);

@@ -127,7 +127,7 @@ pub struct Sample {
 
 impl Sample {
     #[inline]
-    pub(crate) fn of(attempt: &Attempt, fate: Fate) -> Self {
+    pub(in crate::limit) fn of(attempt: &Attempt, fate: Fate) -> Self {
         Self {
             attempt: attempt.serial.0,
             sent: attempt.admitted,

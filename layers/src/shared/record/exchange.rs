@@ -15,6 +15,8 @@ use crate::{
 use std::sync::Arc;
 use tokio::time::Instant;
 
+const MOST_ANSWERS: usize = 32;
+
 pub(in crate::shared) struct Report {
     pub(in crate::shared) worker: u64,
     /// A `joined` of 0 stands for now.
@@ -39,14 +41,13 @@ pub(in crate::shared) struct End {
     /// The server may still be working on it.
     pub(in crate::shared) runs_on: bool,
     pub(in crate::shared) took: Millis,
+    pub(in crate::shared) parts: u16,
     /// What had been spent, and the slots in use, when it was admitted.
     pub(in crate::shared) spent_before: Amounts,
     pub(in crate::shared) in_use_before: usize,
 }
 
 pub(in crate::shared) struct View {
-    /// For each of the report's asks.
-    pub(in crate::shared) granted: Vec<bool>,
     pub(in crate::shared) room: [(usize, Obstacle); 2],
     pub(in crate::shared) next_look: [Millis; 2],
 }
@@ -79,17 +80,14 @@ impl Draft {
             record.last_live =
                 record.last_live.filter(|at| at + HEARTBEAT > record.now).or(Some(record.now));
         }
-        let granted = report.asks.iter().map(|ask| {
-            let is_granted = record.grant(index, ask, report.outlook);
-            wants[ask.class as usize] |= !is_granted;
-            is_granted
-        });
-        let granted = granted.collect();
+        for ask in &report.asks {
+            wants[ask.class as usize] |= !record.grant(index, ask, report.outlook);
+        }
         for (since, wants) in record.workers[index].waiting.iter_mut().zip(wants) {
             *since = wants.then(|| since.unwrap_or(record.now));
         }
         let room = CLASSES.map(|class| record.room_for(index, class, report.outlook));
-        View { granted, room, next_look: room.map(|(_, obstacle)| record.next_look(obstacle)) }
+        View { room, next_look: room.map(|(_, obstacle)| record.next_look(obstacle)) }
     }
 }
 
@@ -122,7 +120,8 @@ impl Record {
     fn grant(&mut self, index: usize, ask: &Slot, outlook: Outlook) -> bool {
         let has_room = self.room_for(index, ask.class, outlook).0 > 0;
         if has_room {
-            let mut slot = ask.clone();
+            self.serial += 1;
+            let mut slot = Slot { serial: self.serial, ..ask.clone() };
             slot.write.iter_mut().for_each(|write| write.sent = self.store_time);
             self.workers[index].slots.push(slot);
             self.workers[index].waiting[ask.class as usize] = None;
@@ -158,6 +157,8 @@ impl Record {
         let sent = self.now.saturating_sub(end.took);
         match end.verdict {
             Some(Verdict::Answered) => {
+                self.answers.drain(..self.answers.len().saturating_sub(MOST_ANSWERS - 1));
+                self.answers.push((end.slot.serial, class, end.took, end.parts));
                 let cost = &mut self.cost[class as usize];
                 *cost = Some(cost.map_or(end.took, |mean| (7 * mean + end.took + 4) / 8));
                 self.proven = [0, 1].map(|which| match self.lessons[which] {

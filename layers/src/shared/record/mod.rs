@@ -60,6 +60,10 @@ pub(super) struct Record {
 
     /// When each bucket leaves the window, and what each class has spent in it.
     spent: Vec<(Millis, [Amounts; 2])>,
+    /// The last serial that a slot was given.
+    pub(super) serial: u64,
+    /// The latest answers, for sizing the limit.
+    pub(super) answers: Vec<Answer>,
     /// The smoothed latency of each class.
     cost: [Option<Millis>; 2],
     last_live: Option<Millis>,
@@ -107,7 +111,9 @@ pub(super) struct Settings {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Slot {
+    /// Among those of its worker, and among those of the record.
     pub(super) id: u64,
+    pub(super) serial: u64,
     pub(super) class: Class,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) write: Option<Write>,
@@ -120,6 +126,9 @@ pub(super) struct Write {
     /// By the store's clock.
     pub(super) sent: Millis,
 }
+
+/// A slot's serial and class, the time that its call took, and the requests in it.
+pub(super) type Answer = (u64, Class, Millis, u16);
 
 /// A worker's id, and that of one of its slots.
 pub(super) type SlotId = (u64, u64);

@@ -41,6 +41,7 @@ impl Record {
     /// Keeps the stricter of the two in everything.
     fn restore(&mut self, copy: &Self) {
         self.paused_until = self.paused_until.max(copy.paused_until);
+        self.serial = self.serial.max(copy.serial);
         self.last_live = self.last_live.max(copy.last_live);
         if copy.orders.at > self.orders.at {
             self.orders = copy.orders;

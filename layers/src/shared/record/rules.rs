@@ -71,7 +71,7 @@ impl Record {
         if let Some((limit, worker)) = fixed.min_by_key(|&(limit, _)| limit) {
             return ([limit; 2], Source::Fixed(worker));
         }
-        // Only a worker with many calls of its own can tell what load does to latency.
+        // Only a busy worker looks often enough to see what load does to latency.
         let busiest = self.workers.iter().map(|worker| worker.settings.load).max().unwrap_or(0);
         let busy = self.workers.iter().filter(|worker| worker.settings.load >= busiest / 2);
         let leader = busy.min_by_key(|worker| worker.settings.joined);
@@ -196,21 +196,14 @@ impl Record {
     }
 
     fn limit_for(&self, class: Class) -> usize {
-        let ([most, paced], source) = self.limits();
+        let ([most, paced], _) = self.limits();
         let expects_live = self.last_live.is_some_and(|at| self.now < at + LIVE_MEMORY);
         match class {
             Class::Live => most,
+            Class::Other if !expects_live => paced,
             // Interactive calls are not held to the rest, so they could fill it for ever.
-            Class::Other if expects_live && self.in_flight(Class::Other) == 0 => {
-                most.min(self.in_use() + paced.div_ceil(2))
-            }
-            Class::Other if expects_live => {
-                // The automatic size is past the load at which calls start to queue.
-                let calm =
-                    if let Source::Automatic(_) = source { paced - paced / 4 } else { paced };
-                calm.min(most - most.div_ceil(8))
-            }
-            Class::Other => paced,
+            Class::Other if self.in_flight(Class::Other) == 0 => most.min(self.in_use() + 1),
+            Class::Other => paced.min(most - most.div_ceil(8)),
         }
     }
 
@@ -237,7 +230,9 @@ impl Record {
                 if let Some(lesson) = lesson {
                     // A refusal stops every worker, so a level that has held is left alone for longer.
                     let is_resting = lesson.confirmed && self.now < lesson.at + window / 2;
-                    left = left.min(headroom(lesson.level as f64, spent, is_resting) - reserved);
+                    // Past the level, only what an answer has shown counts: a refusal overshoots it too.
+                    let known = spent.min(lesson.level.max(self.proven[which]) as f64);
+                    left = left.min(headroom(lesson.level as f64, known, is_resting) - reserved);
                 }
                 let learned = lesson
                     .map_or(u64::MAX, |lesson| lesson.level.max(self.proven[which]))

@@ -1,12 +1,13 @@
-//! Sizes the limit for all workers, from this one's latencies and everyone's load.
+//! Sizes the limit for all workers, from the calls of all as the records show them.
 
-use super::link::Link;
+use super::link::{Heard, Link};
 use crate::{
     Priority,
-    limit::{Gradient, Load, Sample, Sizing},
+    classify::Verdict,
+    limit::{Auto, Load, Sample, Sizing},
     shared::{
         Scope,
-        record::{Millis, Outlook},
+        record::{Answer, Class, Millis, Outlook, Record},
     },
 };
 use std::{collections::BTreeMap, time::Duration};
@@ -17,9 +18,13 @@ const LOAD_MEMORY: f64 = 20.0;
 
 type Links = BTreeMap<Scope, Link>;
 
+#[derive(Default)]
 pub(super) struct Adviser {
-    gradient: Gradient,
+    sizing: Auto,
+    /// The number that each call in flight has among the samples, by its scope and serial.
+    in_flight: BTreeMap<(Scope, u64), (u64, Class)>,
     samples: u64,
+    identities: usize,
     pub(super) hint: Option<usize>,
     load: f64,
     load_as_of: Option<Instant>,
@@ -29,66 +34,78 @@ pub(super) struct Adviser {
 }
 
 impl Adviser {
-    pub(super) fn new() -> Self {
-        let gradient = Gradient::new();
-        Self {
-            gradient,
-            samples: 0,
-            hint: None,
-            load: 0.0,
-            load_as_of: None,
-            last_time_refusal: None,
-            hold: None,
+    /// Takes in the calls that have started and ended since the record had `known` serials.
+    pub(super) fn observe(&mut self, scope: Scope, record: &Record, known: u64, now: Instant) {
+        let slots = record.workers.iter().flat_map(|worker| &worker.slots);
+        let running: BTreeMap<_, _> = slots.map(|slot| (slot.serial, slot.class)).collect();
+        let tracked = self.in_flight.range((scope, 0)..=(scope, u64::MAX)).map(|(&call, _)| call);
+        for call in tracked.filter(|(_, serial)| !running.contains_key(serial)).collect::<Vec<_>>()
+        {
+            self.ended(call, record.answers.iter().find(|answer| answer.0 == call.1), now);
+        }
+        for (&serial, &class) in running.range(known.saturating_add(1)..) {
+            self.sent((scope, serial), class, now);
+        }
+        for answer in record.answers.iter().filter(|answer| answer.0 > known) {
+            self.sent((scope, answer.0), answer.1, now);
+            self.ended((scope, answer.0), Some(answer), now);
+        }
+
+        let refusal = record.lesson(1).map(|lesson| lesson.at);
+        if refusal > self.last_time_refusal {
+            self.last_time_refusal = refusal;
+            self.sizing.spare_time(now);
         }
     }
 
-    /// Returns the number of the call.
-    pub(super) fn sent(&mut self, links: &Links, now: Instant) -> u64 {
+    fn sent(&mut self, call: (Scope, u64), class: Class, now: Instant) {
         self.samples += 1;
-        self.gradient.sent(&self.load(links, now), self.samples);
-        self.samples
+        self.in_flight.insert(call, (self.samples, class));
+        self.sizing.sent(&self.load(class, now), self.samples);
     }
 
-    pub(super) fn ended(&mut self, links: &Links, sample: &Sample, now: Instant) {
-        let load = self.load(links, now);
-        self.gradient.sees((own_calls(links) + 1) as f64 / load.total_in_flight as f64);
-        self.gradient.ended(&load, sample);
+    fn ended(&mut self, call: (Scope, u64), answer: Option<&Answer>, now: Instant) {
+        let Some(&(attempt, class)) = self.in_flight.get(&call) else { return };
+        let (load, latency) =
+            (self.load(class, now), Duration::from_millis(answer.map_or(0, |answer| answer.2)));
+        let sample = Sample {
+            attempt,
+            sent: now.checked_sub(latency).unwrap_or(now),
+            in_flight_when_sent: 0,
+            latency,
+            parts: answer.map_or(1, |answer| answer.3.max(1).into()),
+            verdict: answer.map(|_| Verdict::Answered),
+        };
+        self.sizing.ended(&load, &sample);
+        self.in_flight.remove(&call);
     }
 
     /// The worker's mean calls in flight, in tenths. It is coarse, since a change costs a write.
     pub(super) fn own_load(&mut self, links: &Links, now: Instant) -> u32 {
+        let calls: usize = links.values().map(|link| link.grants().count()).sum();
         let elapsed = self.load_as_of.replace(now).map_or(0.0, |then| (now - then).as_secs_f64());
-        self.load += (own_calls(links) as f64 - self.load) * (elapsed / LOAD_MEMORY).min(1.0);
+        self.load += (calls as f64 - self.load) * (elapsed / LOAD_MEMORY).min(1.0);
         (self.load * 10.0) as u32
     }
 
     /// The limits for interactive and for other work as one identity.
     pub(super) fn advise(&mut self, links: &Links, scope: Scope, now: Instant) -> [usize; 2] {
-        let refusals =
-            links.values().filter_map(|link| Some(link.heard.as_ref()?.record.lesson(1)?.at));
-        let latest = refusals.max();
-        if latest > self.last_time_refusal {
-            self.last_time_refusal = latest;
-            self.gradient.spare_time(now);
-        }
-        let load = self.load(links, now);
-        let (most, total) = (self.gradient.most_each(&load), self.gradient.total_for(&load));
+        self.identities = links.len();
+        let (most, total) = self.sizing.sizes(&self.load(Class::Other, now));
         let sharers = || links.iter().filter(|&(&other, link)| other == scope || link.is_usable());
         let (count, place) =
             (sharers().count(), sharers().take_while(|&(&other, _)| other != scope).count());
         [most, (total / count + usize::from(place < total % count)).clamp(1, most)]
     }
 
-    fn load(&self, links: &Links, now: Instant) -> Load {
-        let in_use = links.values().filter_map(|link| Some(link.heard.as_ref()?.record.in_use()));
-        let in_flight = in_use.sum::<usize>().max(1);
+    fn load(&self, class: Class, now: Instant) -> Load {
         Load {
             identity: 0,
-            in_flight,
-            total_in_flight: in_flight,
-            identities: links.len(),
+            in_flight: self.in_flight.len(),
+            total_in_flight: self.in_flight.len(),
+            identities: self.identities,
             hint: self.hint,
-            priority: Priority::Normal,
+            priority: if class == Class::Live { Priority::Interactive } else { Priority::Normal },
             now,
         }
     }
@@ -99,15 +116,11 @@ impl Adviser {
 pub(super) fn outlook(links: &Links, scope: Scope) -> Outlook {
     let heard = || links.iter().filter_map(|(&scope, link)| Some((scope, link.heard.as_ref()?)));
     let budgets = |which: usize| heard().map(|(_, heard)| heard.record.budgets()[which]).max();
-    let is_serving = |(other, heard): (Scope, &super::link::Heard)| {
+    let is_serving = |(other, heard): (Scope, &Heard)| {
         other != scope && heard.pause_end().is_none() && !heard.record.orders.is_held
     };
     Outlook {
         budgets: [0, 1].map(|which| budgets(which).unwrap_or(u64::MAX)),
         explores: links.keys().next() == Some(&scope) && heard().any(is_serving),
     }
-}
-
-fn own_calls(links: &Links) -> usize {
-    links.values().map(|link| link.grants().count()).sum()
 }

@@ -7,7 +7,6 @@ use super::{
 use crate::{
     Pool, Priority,
     admission::{Attempt, Closed, Cx, Fate, Gate, Intent, Report},
-    limit::Sample,
     pool::{Identity, IdentityId, IdentitySnapshot, PerIdentity},
     shared::{
         SharedBudget,
@@ -38,7 +37,7 @@ impl SharedGate {
             joined: 0,
             identities: PerIdentity::new(),
             links: BTreeMap::new(),
-            adviser: Adviser::new(),
+            adviser: Adviser::default(),
         })))
     }
 
@@ -108,7 +107,12 @@ impl Gate for SharedGate {
                     operation: clip(intent.operation()),
                     sent: 0,
                 });
-                let slot = Slot { id: attempt.serial.0, class: class_of(attempt.priority), write };
+                let slot = Slot {
+                    id: attempt.serial.0,
+                    serial: 0,
+                    class: class_of(attempt.priority),
+                    write,
+                };
                 *call = Call::Asking { slot, waker: waker.clone() };
                 worker.schedule(&self.0, cx);
             }
@@ -130,6 +134,7 @@ impl Gate for SharedGate {
                 may_have_run: fate.may_have_run,
                 runs_on: fate.runs_on,
                 took: millis(fate.latency),
+                parts: attempt.parts,
                 spent_before: grant.spent_before,
                 in_use_before: grant.in_use_before,
             });
@@ -138,10 +143,6 @@ impl Gate for SharedGate {
                 let (listener, told) = oneshot::channel();
                 link.listeners.push(listener);
                 cx.hold_reply_for = Some(told);
-            }
-            if let Some(number) = grant.sample {
-                let sample = Sample { attempt: number, ..Sample::of(attempt, fate) };
-                worker.adviser.ended(&worker.links, &sample, cx.now);
             }
         }
         worker.schedule(&self.0, cx);

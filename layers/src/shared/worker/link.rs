@@ -50,8 +50,6 @@ pub(super) struct Grant {
     pub(super) asked: Instant,
     pub(super) spent_before: Amounts,
     pub(super) in_use_before: usize,
-    /// Its number among the calls that size the limit.
-    pub(super) sample: Option<u64>,
 }
 
 pub(super) struct Heard {
@@ -137,7 +135,9 @@ impl Link {
             return Some(now);
         };
         let looks = CLASSES.into_iter().filter(|&class| self.told_wants[class as usize]);
-        let is_active = !self.calls.is_empty() || now < self.last_active + LINGER;
+        // Requests that wait out a pause of the worker's own never reach the gate.
+        let last_active = self.pause.map_or(self.last_active, |(end, _)| end.max(self.last_active));
+        let is_active = !self.calls.is_empty() || now < last_active + LINGER;
         let waits = looks
             .map(|class| heard.view.next_look[class as usize])
             .chain(is_active.then_some(HEARTBEAT));

@@ -10,7 +10,7 @@ use crate::{
     admission::{Cx, State, UNINFORMED_HOLD},
     shared::{
         Scope, Store,
-        record::{Class, Record, Report, Settings, View, millis, transact},
+        record::{Draft, Record, Report, Settings, View, millis, transact},
     },
 };
 use std::{sync::Arc, time::Duration};
@@ -85,8 +85,6 @@ impl Worker {
     /// Returns whether the prospects of waiting requests have changed for the worse.
     fn hear(&mut self, scope: Scope, report: &Report, heard: Heard, cx: &mut Cx) -> Option<bool> {
         let own = heard.record.workers.iter().find(|worker| worker.id == self.id)?;
-        let (slots, asked) = (own.slots.clone(), heard.asked);
-        let (spent_before, in_use_before) = (heard.record.total_spent(), heard.record.in_use());
         self.joined = own.settings.joined;
         let link = self.links.get_mut(&scope)?;
         if link.failure.take().is_some() {
@@ -103,25 +101,24 @@ impl Worker {
         let last =
             link.heard.as_ref().map(|last| (last.record.paused_until, last.view.room.map(|r| r.1)));
         let is_news = last != Some((heard.record.paused_until, heard.view.room.map(|r| r.1)));
-        let granted = heard.view.granted.clone();
-        link.heard = Some(heard);
+        let known = link.heard.as_ref().map_or(0, |last| last.record.serial);
+        self.adviser.observe(scope, &heard.record, known, cx.now);
 
-        for (ask, is_granted) in report.asks.iter().zip(granted) {
-            let slot = slots.iter().find(|slot| slot.id == ask.id).filter(|_| is_granted).cloned();
-            if !self.links.get(&scope)?.calls.contains_key(&ask.id) {
+        let (spent_before, in_use_before) = (heard.record.total_spent(), heard.record.in_use());
+        for ask in &report.asks {
+            let slot = own.slots.iter().find(|slot| slot.id == ask.id).cloned();
+            let grant =
+                slot.map(|slot| Grant { slot, asked: heard.asked, spent_before, in_use_before });
+            match link.calls.get_mut(&ask.id) {
+                Some(call) => cx
+                    .effects
+                    .wakers
+                    .extend(call.answer(grant.map_or(Call::Refused, Call::Granted))),
                 // Its caller has left. The next report gives the slot back, by leaving it out.
-                self.links.get_mut(&scope)?.is_outdated |= is_granted;
-                continue;
+                None => link.is_outdated |= grant.is_some(),
             }
-            let answer = slot.map_or(Call::Refused, |slot| {
-                let sample =
-                    (slot.class == Class::Other).then(|| self.adviser.sent(&self.links, cx.now));
-                Call::Granted(Grant { slot, asked, spent_before, in_use_before, sample })
-            });
-            cx.effects
-                .wakers
-                .extend(self.links.get_mut(&scope)?.calls.get_mut(&ask.id)?.answer(answer));
         }
+        link.heard = Some(heard);
         Some(is_news)
     }
 }
@@ -142,7 +139,7 @@ impl Exchange {
         self.sent = Some((report.clone(), Instant::now()));
         // The store may run this on a thread of its own, where tokio's clock must still hold.
         let runtime = runtime::Handle::current();
-        let exchange = move |draft: &mut crate::shared::record::Draft| {
+        let exchange = move |draft: &mut Draft| {
             let _entered = runtime.enter();
             draft.exchange(&report, Instant::now())
         };
