@@ -114,7 +114,7 @@ impl Record {
     pub(super) fn charge(&mut self, class: Class, took: Millis) {
         let window = self.window();
         let grain = (window / BUCKETS).max(1);
-        let expires = (self.now + window).next_multiple_of(grain);
+        let expires = self.epoch_began + (self.now + window).saturating_sub(self.epoch_began).next_multiple_of(grain);
         let at = self.spent.binary_search_by_key(&expires, |&(expires, _)| expires).unwrap_or_else(
             |at| {
                 self.spent.insert(at, (expires, [[0; 2]; 2]));

@@ -16,6 +16,9 @@ use tokio::time::Instant;
 /// The time over which the worker's load is averaged, in seconds.
 const LOAD_MEMORY: f64 = 20.0;
 
+/// Calls in flight that no backend queues.
+const FEW: usize = 8;
+
 type Links = BTreeMap<Scope, Link>;
 
 #[derive(Default)]
@@ -60,8 +63,12 @@ impl Adviser {
 
     fn sent(&mut self, call: (Scope, u64), class: Class, now: Instant) {
         self.samples += 1;
+        // What another scope's record last showed may have ended since, and must not hide a lull.
+        let is_lull = self.in_flight.len() < FEW && self.in_flight.keys().all(|&(scope, _)| scope != call.0);
         self.in_flight.insert(call, (self.samples, class));
-        self.sizing.sent(&self.load(class, now), self.samples);
+        let load = self.load(class, now);
+        let load = if is_lull { Load { in_flight: 1, total_in_flight: 1, ..load } } else { load };
+        self.sizing.sent(&load, self.samples);
     }
 
     fn ended(&mut self, call: (Scope, u64), answer: Option<&Answer>, now: Instant) {
