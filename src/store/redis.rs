@@ -36,8 +36,8 @@ pub struct RedisStore {
 }
 
 enum Server {
-    Single(Client),
-    Cluster(ClusterClient),
+    Single(Box<Client>),
+    Cluster(Box<ClusterClient>),
 }
 
 #[derive(Clone)]
@@ -70,9 +70,9 @@ impl RedisStore {
         }
         let node = url.split_once("+cluster:").filter(|(scheme, _)| !scheme.contains(':'));
         let server = match (node, certificates) {
-            (None, None) => Client::open(url).map(Server::Single),
+            (None, None) => Client::open(url).map(Box::new).map(Server::Single),
             (None, Some(certificates)) => {
-                Client::build_with_tls(url, certificates).map(Server::Single)
+                Client::build_with_tls(url, certificates).map(Box::new).map(Server::Single)
             }
             (Some((scheme, rest)), certificates) => {
                 let builder = ClusterClient::builder([format!("{scheme}:{rest}")]);
@@ -80,7 +80,7 @@ impl RedisStore {
                     builder.connection_timeout(PATIENCE).response_timeout(PATIENCE).retries(2);
                 let builder =
                     certificates.into_iter().fold(builder, |builder, own| builder.certs(own));
-                builder.build().map(Server::Cluster)
+                builder.build().map(Box::new).map(Server::Cluster)
             }
         };
         // Only the kind is quoted, since the detail can hold the password.
@@ -161,13 +161,19 @@ impl RedisStore {
     async fn change(&self, scope: Scope, mut change: Change) -> Result<(), BoxError> {
         let (key, own_tag) =
             (format!("dataverse-tower:{{{scope}}}"), Uuid::new_v4().simple().to_string());
-        let mut stored = self.swap(&key, ("", &own_tag, &[], false)).await?;
+        let read = ("", &*own_tag, &[][..], false);
+        let mut stored = self.swap(&key, read).await?;
         for conflicts in 0.. {
             let Some((tag, record, now)) = stored.filter(|(tag, ..)| *tag != own_tag) else {
                 break;
             };
             let now = SystemTime::UNIX_EPOCH + Duration::from_millis(now);
-            let Some(new) = change(record.as_deref(), now) else { break };
+            let Some(new) = change(record.as_deref(), now) else {
+                if conflicts > CONFLICTS_TO_CLAIM {
+                    self.swap(&key, read).await?;
+                }
+                break;
+            };
             if record.is_none() {
                 self.query::<()>(redis::cmd("SADD").arg(SCOPES).arg(scope.to_string())).await?;
             }

@@ -3,7 +3,7 @@
 -- KEYS[1]  the record's hash
 -- ARGV[1]  the tag of the record that was read
 -- ARGV[2]  a tag for the new record, the same on each of the caller's tries
--- ARGV[3]  the new record, or empty to only read
+-- ARGV[3]  the new record, or empty to only read, which gives up a turn
 -- ARGV[4]  1 if the caller has lost often enough to be given the next turn
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -21,5 +21,7 @@ if ARGV[3] ~= '' then
       redis.call('HSET', KEYS[1], 'turn', ARGV[2], 'turn_since', now)
     end
   end
+elseif stored[3] == ARGV[2] then
+  redis.call('HDEL', KEYS[1], 'turn', 'turn_since')
 end
 return { tag, stored[2], now }

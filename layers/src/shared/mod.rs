@@ -13,7 +13,8 @@
 //! busy workers sizes it for all, as [`Auto`](crate::limit::Auto) would from the calls of all.
 //!
 //! **Turns.** A free slot goes to interactive work first, then to the waiting worker that has the
-//! fewest, then to the one that has waited longest. A worker that waits looks at the store 4 to 50
+//! fewest, then to the one that has waited longest. One that has waited for seconds goes
+//! first. A worker that waits looks at the store 4 to 50
 //! times a second, and once a second during a pause.
 //!
 //! **When the store fails,** nothing is admitted, and requests wait as they do for broken

@@ -16,7 +16,10 @@ const CROWDED_MEMORY: Millis = 3_600_000;
 /// A worker keeps its slot from one that has as many for this long, since a handover is idle time.
 const QUANTUM: Millis = 250;
 
-/// A worker that has waited this long goes before interactive work.
+/// A worker that has waited this long goes first however many slots it has, as they may be stuck.
+const OVERDUE: Millis = 2000;
+
+/// One that has waited this long goes before interactive work too.
 const STARVED: Millis = 10_000;
 
 /// What keeps a class from more slots.
@@ -114,7 +117,8 @@ impl Record {
     pub(super) fn charge(&mut self, class: Class, took: Millis) {
         let window = self.window();
         let grain = (window / BUCKETS).max(1);
-        let expires = self.epoch_began + (self.now + window).saturating_sub(self.epoch_began).next_multiple_of(grain);
+        let expires = self.epoch_began
+            + (self.now + window).saturating_sub(self.epoch_began).next_multiple_of(grain);
         let at = self.spent.binary_search_by_key(&expires, |&(expires, _)| expires).unwrap_or_else(
             |at| {
                 self.spent.insert(at, (expires, [[0; 2]; 2]));
@@ -177,9 +181,9 @@ impl Record {
         let worker = &self.workers[index];
         let waited =
             worker.waiting[class as usize].map_or(0, |since| self.now.saturating_sub(since));
-        let is_starved = waited >= STARVED && worker.slots.is_empty();
+        let slots = (waited < OVERDUE).then_some(worker.slots.len());
         let seniority = (waited >= QUANTUM).then_some((waited, index));
-        (!is_starved, class, worker.slots.len(), std::cmp::Reverse(seniority))
+        (waited < STARVED, class, slots, std::cmp::Reverse(seniority))
     }
 
     fn room(&self, class: Class, outlook: Outlook) -> (usize, Obstacle) {

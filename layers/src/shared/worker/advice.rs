@@ -64,7 +64,8 @@ impl Adviser {
     fn sent(&mut self, call: (Scope, u64), class: Class, now: Instant) {
         self.samples += 1;
         // What another scope's record last showed may have ended since, and must not hide a lull.
-        let is_lull = self.in_flight.len() < FEW && self.in_flight.keys().all(|&(scope, _)| scope != call.0);
+        let is_lull =
+            self.in_flight.len() < FEW && self.in_flight.keys().all(|&(scope, _)| scope != call.0);
         self.in_flight.insert(call, (self.samples, class));
         let load = self.load(class, now);
         let load = if is_lull { Load { in_flight: 1, total_in_flight: 1, ..load } } else { load };
