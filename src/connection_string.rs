@@ -39,6 +39,11 @@ pub struct ConnectionString {
 }
 
 impl ConnectionString {
+    /// The same from its parts.
+    pub fn new(origin: Origin, client_id: &str, secret: &str) -> Self {
+        Self { origin, client_id: client_id.to_owned(), secret: secret.to_owned() }
+    }
+
     /// The environment.
     pub fn origin(&self) -> &Origin {
         &self.origin

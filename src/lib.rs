@@ -60,6 +60,8 @@
 //! | `transport` | `Https`, on hyper and rustls | yes |
 //! | `metrics` | `MetricsLayer`, on OpenTelemetry | yes |
 //! | `sqlite`, `redis` | the stores of a shared budget | yes |
+//! | `proxy` | `Proxy`, the service behind the sidecar | no |
+//! | `config-file` | `Config::from_file`, for TOML | no |
 //! | `reqwest` | `TowerMiddleware`, for reqwest-middleware | no |
 //! | `certificate` | certificate credentials; links OpenSSL | no |
 
@@ -83,6 +85,8 @@ mod https;
 pub mod middleware;
 #[cfg(feature = "api")]
 mod odata;
+#[cfg(feature = "proxy")]
+pub mod proxy;
 pub mod store;
 
 #[cfg(feature = "azure")]

@@ -47,7 +47,7 @@ impl Builder {
         if let Some(url) = config.authority_host {
             self = self.authority_host(&url);
         }
-        if let Some(url) = config.shared_budget {
+        if let Some(url) = config.shared_budget.filter(|_| self.shared.is_none()) {
             let budget = crate::store::open(&url).map(SharedBudget::new);
             self = self.with("the shared budget", budget, Self::shared_budget);
         }
@@ -143,7 +143,8 @@ impl Builder {
         Self { budget: Some(budget), ..self }
     }
 
-    /// Shares the limit, pauses and budgets with every process that uses the same store.
+    /// Shares the limit, pauses and budgets with every process that uses the same store. It wins
+    /// over a store that the [`config`](Self::config) names.
     pub fn shared_budget(self, shared: SharedBudget) -> Self {
         Self { shared: Some(shared), ..self }
     }
@@ -201,7 +202,15 @@ impl Builder {
             false => Transport::new(stack.layer(StripAffinityLayer::new()).service(wire)),
         };
         let client = Client::new(environment.origin(), stack.clone());
-        Ok(Dataverse(Arc::new(Parts { stack, client, pool, limit, shared, metrics })))
+        Ok(Dataverse(Arc::new(Parts {
+            stack,
+            client,
+            origin: environment.origin().clone(),
+            pool,
+            limit,
+            shared,
+            metrics,
+        })))
     }
 
     /// Only the pool, for a stack of your own.

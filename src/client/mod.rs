@@ -1,12 +1,13 @@
 mod builder;
+mod reload;
 mod warm_up;
 
 pub use builder::Builder;
 pub use warm_up::{SignedIn, WarmUpError};
 
 use crate::{
-    Body, ConcurrencyLimitLayer, Config, ConfigError, Error, MetricsLayer, Pool, SharedBudgetLayer,
-    Transport, api::Client, metrics::MetricsSnapshot,
+    Body, ConcurrencyLimitLayer, Config, ConfigError, Error, MetricsLayer, Origin, Pool,
+    SharedBudgetLayer, Transport, api::Client, limit::Auto, metrics::MetricsSnapshot,
 };
 use bytes::Bytes;
 use http::{Request, Response};
@@ -55,6 +56,7 @@ pub struct Dataverse(Arc<Parts>);
 struct Parts {
     stack: Transport,
     client: Client,
+    origin: Origin,
     pool: Pool,
     limit: ConcurrencyLimitLayer,
     shared: Option<SharedBudgetLayer>,
@@ -86,6 +88,11 @@ impl Dataverse {
         self.0.client.clone()
     }
 
+    /// The environment.
+    pub fn origin(&self) -> &Origin {
+        &self.0.origin
+    }
+
     /// The identities: to add, remove or report one, or to build another stack on them.
     pub fn pool(&self) -> &Pool {
         &self.0.pool
@@ -99,6 +106,16 @@ impl Dataverse {
     /// The handle that resizes the limit for all processes, if they share a budget.
     pub fn shared_budget(&self) -> Option<&SharedBudgetLayer> {
         self.0.shared.as_ref()
+    }
+
+    /// Sets the calls that each identity may have in flight: in all processes if they share a budget,
+    /// and else in this one. `None` is the automatic size.
+    pub fn set_concurrency(&self, limit: Option<usize>) {
+        match (self.shared_budget(), limit) {
+            (Some(shared), limit) => shared.resize(limit),
+            (None, Some(limit)) => self.limit().resize(limit),
+            (None, None) => self.limit().resize(Auto::new()),
+        }
     }
 
     /// The counts and times of the calls so far.

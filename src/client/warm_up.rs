@@ -102,11 +102,14 @@ fn check_against(others: &[SignedIn], identity: SignedIn) -> Result<SignedIn, St
     for other in others {
         let name = &other.identity;
         if !other.organization_id.eq_ignore_ascii_case(&identity.organization_id) {
-            return Err(format!("it is in another organization than `{name}`"));
+            return Err(format!(
+                "it is in another organization than `{name}`; give each organization a pool"
+            ));
         }
         if other.user_id.eq_ignore_ascii_case(&identity.user_id) {
             return Err(format!(
-                "it is the same user as `{name}`, so they share one set of limits"
+                "it is the same user as `{name}`, so they share one set of limits; give each its own \
+                 app registration"
             ));
         }
     }

@@ -3,9 +3,9 @@ use crate::{
     shared::{Change, Scope, Store, StoreFuture},
 };
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisError, RedisResult, Script,
-    TlsCertificates, aio::MultiplexedConnection, cluster::ClusterClient,
-    cluster_async::ClusterConnection,
+    AsyncConnectionConfig, Client, Cmd, FromRedisValue, IntoConnectionInfo, RedisError,
+    RedisResult, Script, TlsCertificates, aio::MultiplexedConnection, cluster::ClusterClient,
+    cluster_async::ClusterConnection, io::tcp::TcpSettings,
 };
 use std::{
     fmt,
@@ -46,8 +46,8 @@ enum Connection {
     Cluster(ClusterConnection),
 }
 
-/// A record's tag, the record, and the server's time in milliseconds.
-type Stored = (String, Option<Vec<u8>>, u64);
+/// A record's tag, the record, the server's time in milliseconds, and whether it is another's turn.
+type Stored = (String, Option<Vec<u8>>, u64, bool);
 
 impl RedisStore {
     /// The store at `redis://[[user]:password@]host[:port][/database]`.
@@ -68,19 +68,25 @@ impl RedisStore {
             // The redis crate uses the process's provider, and panics if rustls cannot choose one.
             let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
-        let node = url.split_once("+cluster:").filter(|(scheme, _)| !scheme.contains(':'));
-        let server = match (node, certificates) {
-            (None, None) => Client::open(url).map(Box::new).map(Server::Single),
-            (None, Some(certificates)) => {
-                Client::build_with_tls(url, certificates).map(Box::new).map(Server::Single)
-            }
-            (Some((scheme, rest)), certificates) => {
-                let builder = ClusterClient::builder([format!("{scheme}:{rest}")]);
+        // A record can take two writes, and the second would wait 40 ms for an acknowledgement.
+        let tcp = TcpSettings::default().set_nodelay(true);
+        let server = match url.split_once("+cluster:").filter(|(scheme, _)| !scheme.contains(':')) {
+            None => url.into_connection_info().and_then(|server| {
+                let server = server.set_tcp_settings(tcp);
+                let client = match certificates {
+                    Some(certificates) => Client::build_with_tls(server, certificates),
+                    None => Client::open(server),
+                };
+                Ok(Server::Single(Box::new(client?)))
+            }),
+            Some((scheme, rest)) => {
+                let builder =
+                    ClusterClient::builder([format!("{scheme}:{rest}")]).tcp_settings(tcp);
                 let builder =
                     builder.connection_timeout(PATIENCE).response_timeout(PATIENCE).retries(2);
                 let builder =
                     certificates.into_iter().fold(builder, |builder, own| builder.certs(own));
-                builder.build().map(Box::new).map(Server::Cluster)
+                builder.build().map(|client| Server::Cluster(Box::new(client)))
             }
         };
         // Only the kind is quoted, since the detail can hold the password.
@@ -141,7 +147,7 @@ impl RedisStore {
         .await
     }
 
-    /// `None` if the record has been replaced.
+    /// Runs `swap.lua`, which explains the arguments. `None` if the record has been replaced.
     async fn swap(
         &self,
         key: &str,
@@ -164,7 +170,7 @@ impl RedisStore {
         let read = ("", &*own_tag, &[][..], false);
         let mut stored = self.swap(&key, read).await?;
         for conflicts in 0.. {
-            let Some((tag, record, now)) = stored.filter(|(tag, ..)| *tag != own_tag) else {
+            let Some((tag, record, now, _)) = stored.filter(|(tag, ..)| *tag != own_tag) else {
                 break;
             };
             let now = SystemTime::UNIX_EPOCH + Duration::from_millis(now);
@@ -179,8 +185,8 @@ impl RedisStore {
             }
             stored =
                 self.swap(&key, (&tag, &own_tag, &new, conflicts >= CONFLICTS_TO_CLAIM)).await?;
-            if conflicts > 2 * CONFLICTS_TO_CLAIM && stored.is_some() {
-                tokio::time::sleep(Duration::from_millis(2)).await;
+            if conflicts > 2 * CONFLICTS_TO_CLAIM && matches!(stored, Some((.., true))) {
+                tokio::time::sleep(Duration::from_millis(1)).await;
             }
         }
         Ok(())

@@ -22,7 +22,7 @@ const SCHEMA: i32 = 1;
 /// A store in one SQLite file, for the processes of one host. Clones share a connection.
 ///
 /// The file is created if it is missing. It must be on a local disk, since SQLite's write-ahead log
-/// does not work over a network.
+/// does not work over a network. If it is deleted, running workers restore it within a second.
 #[derive(Clone)]
 pub struct SqliteStore {
     path: Arc<Path>,

@@ -11,6 +11,9 @@ crate::on_every_store![
     an_outage_does_not_kill_the_workers_that_sat_it_out,
     a_store_that_comes_back_empty_over_admits_nothing,
     a_store_that_comes_back_empty_forgets_no_pause_or_budget,
+    a_store_that_comes_back_on_another_clock_keeps_its_pause,
+    a_store_that_is_rolled_back_lists_no_confirmed_write,
+    a_grant_that_was_never_heard_of_is_given_back,
     an_exchange_whose_reply_is_lost_counts_once,
     a_newer_record_is_refused_and_left_as_it_is,
     a_record_of_format_1_opens_whole,
@@ -54,11 +57,11 @@ async fn an_outage_does_not_kill_the_workers_that_sat_it_out(site: Site) {
     site.emulator.inject(Fault::slow(Duration::from_secs(30)));
     let (start, held) = (site.now(), spawn(&holder, 1, ""));
     pass(0.1).await;
-    let waiting = spawn(&waiter, 1, "");
     site.store.set(|state| state.is_down = true);
     pass(20.0).await;
     site.store.set(|state| state.is_down = false);
-    all_succeed([held, waiting]).await;
+    // This one has not seen the outage, and is the first to reach the store.
+    all_succeed([spawn(&waiter, 1, ""), held]).await;
     assert_arrives(&site.writes()[1], start + 30.0, start + 30.5);
 }
 
@@ -90,6 +93,59 @@ async fn a_store_that_comes_back_empty_forgets_no_pause_or_budget(site: Site) {
     all_succeed([first]).await;
     let budgets = site.operator().status().await.unwrap();
     assert_eq!(budgets.iter().map(|budget| budget.requests).max(), Some(8));
+}
+
+async fn a_store_that_comes_back_on_another_clock_keeps_its_pause(site: Site) {
+    let [throttled, bystander] = site.workers(2).await;
+    for (generation, step) in [(1, 600), (2, -600)] {
+        site.emulator.inject(Fault::throttle(Limit::Requests, 20));
+        let (start, first) = (site.now(), spawn(&throttled, 1, ""));
+        pass(2.0).await;
+        site.store.set(|state| (state.generation, state.clock_step) = (generation, step));
+        all_succeed([spawn(&bystander, 1, "late"), first]).await;
+        assert_arrives(
+            &site.writes().into_iter().rfind(tagged("late")).unwrap(),
+            start + 20.0,
+            start + 21.0,
+        );
+    }
+}
+
+async fn a_store_that_is_rolled_back_lists_no_confirmed_write(site: Site) {
+    let workers: [_; 3] = site.workers(3).await;
+    site.slow_down(1000);
+    let calls = workers.each_ref().map(|worker| spawn(worker, 25, ""));
+    pass(2.0).await;
+    let (scope, old) = (site.status().await.scope, site.store.set(|state| state.records.pop()));
+    pass(18.0).await;
+    site.store
+        .update(scope, Box::new(move |_, _| old.clone().map(String::into_bytes)))
+        .await
+        .unwrap();
+    all_succeed(calls).await;
+    pass(20.0).await;
+    assert_eq!(
+        (site.status().await.unconfirmed.len(), site.emulator.usage().peak_in_flight),
+        (0, 3)
+    );
+}
+
+async fn a_grant_that_was_never_heard_of_is_given_back(site: Site) {
+    let line = site.store.own_line();
+    let unlucky = site
+        .worker(dataverse_tower::shared::SharedBudget::new(line.clone()).concurrency(1).strict())
+        .await;
+    let [other] = site.workers(1).await;
+    site.store.set(|state| state.loses_replies = true);
+    let first = spawn(&unlucky, 1, "");
+    pass(0.01).await;
+    *line.is_cut_off.lock().unwrap() = true;
+    site.store.set(|state| state.loses_replies = false);
+    let second = spawn(&other, 1, "");
+    pass(20.0).await;
+    *line.is_cut_off.lock().unwrap() = false;
+    all_succeed([first, second]).await;
+    assert!(site.status().await.unconfirmed.is_empty());
 }
 
 async fn an_exchange_whose_reply_is_lost_counts_once(site: Site) {

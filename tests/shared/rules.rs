@@ -20,6 +20,7 @@ crate::on_every_store![
     the_interactive_reserve_holds_across_workers,
     a_refused_identity_holds_no_request_back_from_another,
     no_worker_starves,
+    requests_that_may_not_wait_fail_at_once,
     waiting_does_not_hammer_the_store,
     batches_keep_to_the_shared_limit,
     the_store_holds_no_secret_and_no_row,
@@ -202,6 +203,29 @@ async fn a_refused_identity_holds_no_request_back_from_another(site: Site) {
     let start = site.now();
     all_succeed([spawn(&both, 5, "")]).await;
     assert!(site.writes()[1..].iter().all(|call| call.is_from("b")) && site.now() < start + 0.6);
+}
+
+async fn requests_that_may_not_wait_fail_at_once(site: Site) {
+    let settings = site.settings().concurrency(1).budget(Budget::learned().requests(3));
+    let holder = site.worker(settings.clone()).await;
+    let fail_fast = site.builder("a", &site.user).shared_budget(settings);
+    let fail_fast = fail_fast
+        .balancer(|b| b.when_unavailable(dataverse_tower::balance::WhenUnavailable::FailFast))
+        .build()
+        .unwrap();
+    all_succeed([spawn(&fail_fast, 1, "")]).await;
+    site.slow_down(5000);
+    let held = spawn(&holder, 1, "");
+    pass(1.5).await;
+    let asked = site.now();
+    assert_eq!(fail_fast.send(create("")).await.unwrap_err().kind(), ErrorKind::Busy);
+    assert!(site.now() < asked + 0.1);
+
+    all_succeed([held]).await;
+    let (mut hurried, asked) = (create(""), site.now());
+    hurried.extensions_mut().insert(Priority::Interactive);
+    assert!(holder.send(hurried).await.unwrap_err().retry_after().unwrap().as_secs() > 280);
+    assert!(site.now() < asked + 0.1);
 }
 
 async fn no_worker_starves(site: Site) {

@@ -12,6 +12,8 @@ crate::on_every_store![
     a_dead_workers_slot_returns_and_its_late_release_frees_no_other,
     a_strict_budget_takes_no_slot_back_by_itself,
     the_inventory_is_bounded,
+    a_held_slot_lasts_as_long_as_its_body,
+    a_shutdown_leaves_nothing_in_the_store,
     the_last_response_comes_only_once_its_slot_is_free,
 ];
 
@@ -100,6 +102,30 @@ async fn a_strict_budget_takes_no_slot_back_by_itself(site: Site) {
     assert_eq!((site.writes().len(), status.abandoned[0].free_in), (1, None));
     assert!(site.operator().resolve(status.scope, &status.abandoned[0].id).await.unwrap());
     all_succeed([waiting]).await;
+}
+
+async fn a_held_slot_lasts_as_long_as_its_body(site: Site) {
+    let [reader, waiter] = site.workers(1).await;
+    let request =
+        http::Request::get("/api/data/v9.2/accounts").extension(dataverse_tower::HoldSlot);
+    let unread = reader.send(request.body(dataverse_tower::Body::empty()).unwrap()).await.unwrap();
+    let waiting = spawn(&waiter, 1, "");
+    pass(5.0).await;
+    assert!(site.writes().is_empty());
+    drop(unread);
+    all_succeed([waiting]).await;
+    assert_eq!(site.status().await.requests, 4);
+}
+
+async fn a_shutdown_leaves_nothing_in_the_store(site: Site) {
+    let line = site.store.own_line();
+    let worker = site.worker(SharedBudget::new(line.clone())).await;
+    site.store.set(|state| state.latency = Duration::from_millis(100));
+    let _asking = spawn(&worker, 1, "");
+    pass(0.05).await;
+    worker.shutdown().await;
+    *line.is_cut_off.lock().unwrap() = true;
+    assert_eq!((site.status().await.in_use, site.writes().len()), (0, 0));
 }
 
 async fn the_inventory_is_bounded(site: Site) {

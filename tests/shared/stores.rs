@@ -170,3 +170,17 @@ async fn redis_cluster_spreads_the_scopes_over_its_nodes() {
     assert_atomic(&nodes[0].url().replace("redis:", "redis+cluster:")).await;
     assert!(nodes.iter().all(|node| ask(node, "DBSIZE") != "0"));
 }
+
+#[test]
+fn a_runtime_that_stands_idle_stops_no_other() {
+    use crate::site::{Site, create, spawn};
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (idle, busy, site) = (runtime(), runtime(), Site::on_memory());
+    let settings =
+        dataverse_tower::shared::SharedBudget::new(dataverse_tower::shared::MemoryStore::new());
+    let worker = busy.block_on(site.worker(settings));
+    site.emulator.inject(dataverse_emulator::Fault::hang());
+    let _running = busy.block_on(async { (spawn(&worker, 1, ""), crate::site::pass(0.1).await) });
+    idle.block_on(worker.send(create(""))).unwrap();
+    assert_eq!(busy.block_on(worker.send(create(""))).unwrap().status(), 204);
+}

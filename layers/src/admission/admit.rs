@@ -18,6 +18,7 @@ use crate::{
 };
 use bytes::Bytes;
 use http::{Request, Response, uri::PathAndQuery};
+use http_body::Body as _;
 use pin_project_lite::pin_project;
 use std::{
     pin::Pin,
@@ -49,7 +50,7 @@ pin_project! {
         Queued { service: S, request: Request<B>, alarm: Alarm },
         Sent { #[pin] response: F, span: Span, watch: Watch },
         Classifying { classified: BoxFuture<Classified> },
- HeldBack { result: BoxFuture<Result<Response<Body>, Error>> },
+        HeldBack { result: BoxFuture<Result<Response<Body>, Error>> },
         Done,
     }
 }
@@ -202,7 +203,8 @@ impl Trip {
     }
 
     fn deliver(&mut self, response: &mut Response<Body>, verdict: Option<Verdict>) {
-        let keep = self.hold_slot && verdict == Some(Verdict::Answered);
+        let keep =
+            self.hold_slot && verdict == Some(Verdict::Answered) && !response.is_end_stream();
         let receipt = self.finish(Ending {
             verdict,
             signals: self.claim.queue.settings.classifier.signals(response.headers()),

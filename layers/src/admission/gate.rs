@@ -39,7 +39,7 @@ pub(crate) trait Gate: Any + Send {
     fn settle(&mut self, _: &mut Identity, _: &Attempt, _: Fate, _: &mut Cx) {}
 
     /// The attempt is no longer running at the server.
-    fn release(&mut self, _: &Attempt) {}
+    fn release(&mut self, _: &Attempt, _: &mut Cx) {}
 
     /// News that did not come from an attempt through this gate.
     fn report(&mut self, _: IdentityId, _: Report, _: &mut Cx) {}
@@ -81,12 +81,19 @@ pub(crate) struct Fate {
     pub(crate) may_have_run: bool,
     /// The server may still be working on it.
     pub(crate) runs_on: bool,
+    /// Its slot is kept for the response body.
+    pub(crate) drains: bool,
     pub(crate) latency: Duration,
 }
 
 impl Fate {
-    pub(super) const UNUSED: Self =
-        Self { verdict: None, may_have_run: false, runs_on: false, latency: Duration::ZERO };
+    pub(super) const UNUSED: Self = Self {
+        verdict: None,
+        may_have_run: false,
+        runs_on: false,
+        drains: false,
+        latency: Duration::ZERO,
+    };
 }
 
 /// Orders attempts by when they were admitted, which a clock cannot do within one tick.

@@ -426,8 +426,9 @@ impl State {
         }
 
         let may_have_run = ending.verdict.map_or(ending.keep.is_some(), Verdict::may_have_run);
-        let runs_on = ending.keep == Some(Phase::Abandoned);
-        self.settle(key, Fate { verdict: ending.verdict, may_have_run, runs_on, latency });
+        let (runs_on, drains) =
+            (ending.keep == Some(Phase::Abandoned), ending.keep == Some(Phase::Draining));
+        self.settle(key, Fate { verdict: ending.verdict, may_have_run, runs_on, drains, latency });
         if self.cx.hold_reply_for.is_some() {
             account.hold_reply_for = self.cx.hold_reply_for.take();
         }
@@ -499,7 +500,7 @@ impl State {
         let stage = &mut self.calls[key].stage;
         if let Stage::Admitted(Slot { attempt, gates }, _) = stage {
             self.identities[attempt.identity].in_flight -= 1;
-            gates.iter().for_each(|&gate| self.gates[gate].release(attempt));
+            gates.iter().for_each(|&gate| self.gates[gate].release(attempt, &mut self.cx));
             *stage = Stage::Idle;
         }
         if !self.orphans.is_empty() {

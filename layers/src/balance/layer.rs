@@ -47,7 +47,7 @@ pub enum WhenUnavailable {
     /// Send it anyway, as the identity that is nearest to being available. Replays still wait, and
     /// an identity that is quarantined or has no token is never used.
     ///
-    /// Sending during a pause can lengthen it.
+    /// Sending during a pause can lengthen it. It never gets past a shared budget.
     FailOpen,
 }
 
@@ -87,7 +87,8 @@ impl IdentityBalancerBuilder {
 
     /// Sends one probe this long into a pause, and ends the pause if it is answered.
     ///
-    /// By default `Retry-After` is honoured in full, since sending early can lengthen it.
+    /// By default `Retry-After` is honoured in full, since sending early can lengthen it. A pause
+    /// in a shared budget always is.
     pub fn pause_cap(mut self, cap: Duration) -> Self {
         self.settings.pause_cap = Some(cap);
         self

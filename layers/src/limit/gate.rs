@@ -83,7 +83,7 @@ impl Gate for LimitGate {
         contain(|| self.sizing.ended(&load, &Sample::of(attempt, fate)));
     }
 
-    fn release(&mut self, attempt: &Attempt) {
+    fn release(&mut self, attempt: &Attempt, _: &mut Cx) {
         self.in_flight[attempt.identity.0] -= 1;
         self.total_in_flight -= 1;
     }

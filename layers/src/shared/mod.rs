@@ -130,7 +130,7 @@ impl SharedBudget {
     }
 
     /// Gives the scope of an identity that has no credential, from a `WhoAmI` of your own. For any
-    /// other, the layer asks by itself, once.
+    /// other, the layer asks by itself, once for each credential; that call is outside the budget.
     pub fn scope(mut self, identity: &str, scope: Scope) -> Self {
         self.scopes.insert(identity.into(), scope);
         self

@@ -1,6 +1,6 @@
 use super::{
     Scope, Store,
-    record::{Draft, Millis, Orders, Record, SlotId, Source, transact},
+    record::{Draft, Millis, Orders, REQUESTS, Record, SlotId, Source, TIME, transact},
 };
 use std::{
     fmt,
@@ -99,6 +99,8 @@ pub struct UnconfirmedWrite {
     pub request_id: Option<String>,
     /// Its [`Operation`](crate::Operation), or else its method.
     pub operation: String,
+    /// The requests in it: more than one for a batch, unless its worker died without saying so.
+    pub requests: usize,
     /// When it was sent.
     pub sent: SystemTime,
     /// The name of the worker that sent it.
@@ -115,7 +117,8 @@ impl Operator {
     pub async fn status(&self) -> Result<Vec<BudgetStatus>, BoxError> {
         let mut budgets = Vec::new();
         for scope in self.0.scopes().await? {
-            let ((), mut record) = transact(&*self.0, scope, |_| ()).await?;
+            let read = transact(&*self.0, scope, |_| ()).await;
+            let ((), mut record) = read.map_err(|error| format!("{scope}: {error}"))?;
             record.expire();
             budgets.push(describe(scope, &record));
         }
@@ -182,6 +185,7 @@ fn describe(scope: Scope, record: &Record) -> BudgetStatus {
         id: name(entry.slot),
         request_id: entry.write.request_id.clone(),
         operation: entry.write.operation.clone(),
+        requests: entry.write.requests.into(),
         sent: SystemTime::UNIX_EPOCH + Duration::from_millis(entry.write.sent),
         worker: entry.worker.clone(),
     });
@@ -200,10 +204,10 @@ fn describe(scope: Scope, record: &Record) -> BudgetStatus {
         is_held: record.orders.is_held,
         is_strict: record.is_strict(),
         window: Duration::from_millis(record.window()),
-        requests: spent[0],
-        request_budget: record.cap(0),
-        execution_time: Duration::from_millis(spent[1]),
-        execution_time_budget: record.cap(1).map(Duration::from_millis),
+        requests: spent[REQUESTS],
+        request_budget: record.cap(REQUESTS),
+        execution_time: Duration::from_millis(spent[TIME]),
+        execution_time_budget: record.cap(TIME).map(Duration::from_millis),
         workers: workers.collect(),
         abandoned: abandoned.collect(),
         unconfirmed: unconfirmed.collect(),

@@ -24,8 +24,8 @@
 
 mod parse;
 
-pub use parse::is_multipart;
 pub(crate) use parse::parse_failures;
+pub use parse::{boundary_of, is_multipart};
 
 use crate::Body;
 use bytes::Bytes;

@@ -43,7 +43,8 @@ fn parse_with<'a>(
     body: &'a [u8],
     response: impl Fn(Entity<'a>) -> Option<Response<Bytes>>,
 ) -> Parsed {
-    let boundary = headers.get(header::CONTENT_TYPE).and_then(|value| boundary(value.as_bytes()));
+    let boundary =
+        headers.get(header::CONTENT_TYPE).and_then(|value| boundary_of(value.as_bytes()));
     let Some(boundary) = boundary else { return Parsed::default() };
     let (parts, is_complete) = split(body, boundary, |entity| match entity.boundary {
         None => response(entity).map(Part::Response),
@@ -104,7 +105,7 @@ fn entity(text: &[u8]) -> Option<Entity<'_>> {
         let is_named = |header: &&Header<'_>| header.name.eq_ignore_ascii_case(name);
         headers.iter().find(is_named).map(|header| header.value)
     };
-    let boundary = value("content-type").and_then(boundary);
+    let boundary = value("content-type").and_then(boundary_of);
     Some(Entity { boundary, id: value("content-id"), content: &text[length..] })
 }
 
@@ -140,7 +141,8 @@ fn names_multipart(media_type: &[u8]) -> bool {
     media_type.get(..10).is_some_and(|start| start.eq_ignore_ascii_case(b"multipart/"))
 }
 
-fn boundary(media_type: &[u8]) -> Option<&[u8]> {
+/// The boundary that a multipart `Content-Type` names.
+pub fn boundary_of(media_type: &[u8]) -> Option<&[u8]> {
     let mut parameters = names_multipart(media_type).then(|| media_type.split(|&b| b == b';'))?;
     parameters.find_map(|parameter| {
         let (name, value) = parameter.trim_ascii().split_at_checked("boundary=".len())?;

@@ -4,8 +4,8 @@
 //! mends whatever the store has lost or taken back.
 
 use super::{
-    Amounts, CLASSES, Class, Draft, HEARTBEAT, Lesson, Millis, Record, Settings, Slot, Worker,
-    millis,
+    Amounts, Answer, CLASSES, Class, Draft, HEARTBEAT, Lesson, Millis, REQUESTS, Record, Settings,
+    Slot, TIME, Worker, Write, millis,
     rules::{Obstacle, Outlook},
 };
 use crate::{
@@ -30,7 +30,6 @@ pub(in crate::shared) struct Report {
     pub(in crate::shared) outlook: Outlook,
     /// The record as the worker last saw it, and when it asked for that.
     pub(in crate::shared) copy: Option<(Arc<Record>, Instant)>,
-    pub(in crate::shared) had_outage: bool,
 }
 
 #[derive(Clone)]
@@ -50,14 +49,33 @@ pub(in crate::shared) struct End {
 pub(in crate::shared) struct View {
     pub(in crate::shared) room: [(usize, Obstacle); 2],
     pub(in crate::shared) next_look: [Millis; 2],
+    /// The least time until a budget that was set, and is spent, has room again.
+    pub(in crate::shared) refills_in: Option<Millis>,
+}
+
+impl End {
+    /// For a slot that the store may have granted without the worker hearing of it.
+    pub(in crate::shared) fn unused(slot: Slot) -> Self {
+        Self {
+            slot,
+            verdict: None,
+            may_have_run: false,
+            runs_on: false,
+            took: 0,
+            parts: 1,
+            spent_before: [0; 2],
+            in_use_before: 0,
+        }
+    }
 }
 
 impl Draft {
     /// `now` is the worker's own time.
     pub(in crate::shared) fn exchange(&mut self, report: &Report, now: Instant) -> View {
         if let Some((copy, asked)) = &report.copy {
-            self.recover(copy, millis(now - *asked), report.had_outage);
+            self.recover(report.worker, copy, millis(now - *asked));
         }
+        self.allow_for_outage();
         let record = &mut self.record;
         record.workers.iter_mut().filter(|w| w.id == report.worker).for_each(|own| {
             if own.seen + HEARTBEAT * 9 / 10 <= record.now {
@@ -87,7 +105,11 @@ impl Draft {
             *since = wants.then(|| since.unwrap_or(record.now));
         }
         let room = CLASSES.map(|class| record.room_for(index, class, report.outlook));
-        View { room, next_look: room.map(|(_, obstacle)| record.next_look(obstacle)) }
+        View {
+            room,
+            refills_in: record.refills_in(),
+            next_look: room.map(|(_, obstacle)| record.next_look(obstacle)),
+        }
     }
 }
 
@@ -134,7 +156,8 @@ impl Record {
         let (class, worker) = (end.slot.class, &mut self.workers[index]);
         let id = (worker.id, end.slot.id);
         let is_unknown = end.runs_on || end.verdict == Some(Verdict::Failed);
-        let Some(at) = worker.slots.iter().position(|slot| slot.id == end.slot.id) else {
+        let is_its_slot = |slot: &Slot| slot.id == end.slot.id && !slot.is_draining;
+        let Some(at) = worker.slots.iter().position(is_its_slot) else {
             if !is_unknown {
                 self.resolve(|slot| slot == id);
             }
@@ -151,24 +174,42 @@ impl Record {
             self.abandon(id, &settings, self.now);
         }
         if is_unknown {
-            self.list_unconfirmed(id.0, slot, &settings);
+            self.doubt(
+                id,
+                slot.write.map(|write| Write { requests: end.parts, ..write }),
+                &settings,
+            );
+        } else if let Some(write) =
+            slot.write.filter(|w| w.request_id.is_some() && end.verdict == Some(Verdict::Answered))
+        {
+            // An idempotent write has been replayed.
+            self.unconfirmed.retain(|entry| {
+                entry.slot.0 != id.0
+                    || entry.write.requests > 1
+                    || entry.write.request_id != write.request_id
+            });
         }
 
         let sent = self.now.saturating_sub(end.took);
         match end.verdict {
             Some(Verdict::Answered) => {
                 self.answers.drain(..self.answers.len().saturating_sub(MOST_ANSWERS - 1));
-                self.answers.push((end.slot.serial, class, end.took, end.parts));
+                self.answers.push(Answer {
+                    serial: end.slot.serial,
+                    class,
+                    took: end.took,
+                    parts: end.parts,
+                });
                 let cost = &mut self.cost[class as usize];
                 *cost = Some(cost.map_or(end.took, |mean| (7 * mean + end.took + 4) / 8));
-                self.proven = [0, 1].map(|which| match self.lessons[which] {
+                self.proven = [REQUESTS, TIME].map(|which| match self.lessons[which] {
                     Some(lesson) if sent <= lesson.at => self.proven[which],
                     _ => self.proven[which].max(end.spent_before[which]),
                 });
             }
             Some(Verdict::Throttled(throttle)) => match throttle.kind {
-                ThrottleKind::Requests => self.learn(0, sent),
-                ThrottleKind::ExecutionTime => self.learn(1, sent),
+                ThrottleKind::Requests => self.learn(REQUESTS, sent),
+                ThrottleKind::ExecutionTime => self.learn(TIME, sent),
                 ThrottleKind::Concurrency
                     if end.in_use_before > LEAST_LIMIT
                         && self.crowded.is_none_or(|l| l.at < sent) =>

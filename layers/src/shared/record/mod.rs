@@ -10,7 +10,7 @@ mod transaction;
 
 pub(super) use exchange::{End, Report, View};
 pub(super) use rules::{Obstacle, Outlook, Source};
-pub(super) use transaction::{Draft, transact};
+pub(super) use transaction::{Draft, PATIENCE, transact};
 
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -22,6 +22,8 @@ pub(super) type Millis = u64;
 
 /// Requests, and milliseconds of execution.
 pub(super) type Amounts = [u64; 2];
+pub(super) const REQUESTS: usize = 0;
+pub(super) const TIME: usize = 1;
 
 pub(super) const HEARTBEAT: Millis = 1000;
 const DEAD_AFTER: Millis = 15_000;
@@ -50,6 +52,8 @@ pub(super) struct Record {
 
     /// Workers may yet report slots that the store has lost.
     recovering_until: Millis,
+    /// No worker counts as dead before this.
+    sparing_until: Millis,
     pub(super) paused_until: Millis,
     pub(super) orders: Orders,
     pub(super) workers: Vec<Worker>,
@@ -117,18 +121,42 @@ pub(super) struct Slot {
     pub(super) class: Class,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) write: Option<Write>,
+    /// It has been answered, and is kept for the response body.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_draining: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Write {
     pub(super) request_id: Option<String>,
     pub(super) operation: String,
+    /// More than one for a batch.
+    pub(super) requests: u16,
     /// By the store's clock.
     pub(super) sent: Millis,
 }
 
-/// A slot's serial and class, the time that its call took, and the requests in it.
-pub(super) type Answer = (u64, Class, Millis, u16);
+/// A call that was answered. Its JSON is an array, since a record holds dozens.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(from = "(u64, Class, Millis, u16)", into = "(u64, Class, Millis, u16)")]
+pub(super) struct Answer {
+    pub(super) serial: u64,
+    pub(super) class: Class,
+    pub(super) took: Millis,
+    pub(super) parts: u16,
+}
+
+impl From<(u64, Class, Millis, u16)> for Answer {
+    fn from((serial, class, took, parts): (u64, Class, Millis, u16)) -> Self {
+        Self { serial, class, took, parts }
+    }
+}
+
+impl From<Answer> for (u64, Class, Millis, u16) {
+    fn from(Answer { serial, class, took, parts }: Answer) -> Self {
+        (serial, class, took, parts)
+    }
+}
 
 /// A worker's id, and that of one of its slots.
 pub(super) type SlotId = (u64, u64);
@@ -161,14 +189,20 @@ impl Record {
     /// Does what has come due.
     pub(super) fn expire(&mut self) {
         let now = self.now;
-        let is_dead = |worker: &mut Worker| worker.seen.saturating_add(DEAD_AFTER) <= now;
+        // A process that exits with its last response has no time to give that slot back.
+        for worker in self.workers.iter_mut().filter(|worker| !worker.is_heard_from(now)) {
+            worker.slots.retain(|slot| !slot.is_draining);
+        }
+        let is_sparing = now < self.sparing_until;
+        let is_dead =
+            |worker: &mut Worker| !is_sparing && worker.seen.saturating_add(DEAD_AFTER) <= now;
         for Worker { id, settings, seen, slots, .. } in
             self.workers.extract_if(.., is_dead).collect::<Vec<_>>()
         {
             for slot in slots {
                 self.charge(slot.class, self.cost_of(slot.class));
                 self.abandon((id, slot.id), &settings, seen + DEAD_AFTER);
-                self.list_unconfirmed(id, slot, &settings);
+                self.doubt((id, slot.id), slot.write, &settings);
             }
         }
         self.orphans.retain(|orphan| orphan.until.is_none_or(|until| now < until));
@@ -190,13 +224,24 @@ impl Record {
             .push(Orphan { slot, until: (!is_strict).then(|| since.saturating_add(owner.hold)) });
     }
 
-    fn list_unconfirmed(&mut self, worker: u64, slot: Slot, owner: &Settings) {
-        let entry =
-            |write| Unconfirmed { slot: (worker, slot.id), worker: owner.name.clone(), write };
-        self.unconfirmed.extend(slot.write.map(entry));
+    fn doubt(&mut self, slot: SlotId, write: Option<Write>, owner: &Settings) {
+        if let Some(write) = write {
+            self.list_unconfirmed(Unconfirmed { slot, worker: owner.name.clone(), write });
+        }
+    }
+
+    fn list_unconfirmed(&mut self, entry: Unconfirmed) {
+        self.unconfirmed.push(entry);
         let excess = self.unconfirmed.len().saturating_sub(MOST_UNCONFIRMED);
         self.unconfirmed.drain(..excess);
         self.unconfirmed_dropped += excess as u64;
+    }
+}
+
+impl Worker {
+    /// Whether it has kept up its heartbeat. It counts as dead only much later.
+    fn is_heard_from(&self, now: Millis) -> bool {
+        now < self.seen.saturating_add(2 * HEARTBEAT)
     }
 }
 

@@ -1,7 +1,7 @@
-//! What a worker can put right from its own copy of a record: a store that has lost data, a clock
-//! that has jumped, and heartbeats that an outage kept from coming.
+//! What a worker can put right: a store that has lost data, a clock that has jumped, and heartbeats
+//! that an outage kept from coming.
 
-use super::{DEAD_AFTER, Draft, HEARTBEAT, MOST_UNCONFIRMED, Millis, Record};
+use super::{Draft, HEARTBEAT, Lesson, Millis, Orders, Orphan, Record, Worker};
 use uuid::Uuid;
 
 /// The time in which every worker that is running reaches a store that is up.
@@ -11,71 +11,85 @@ pub(super) const RECOVERY: Millis = 3 * HEARTBEAT;
 const RESTORING: Millis = 30_000;
 
 impl Draft {
-    /// `copy` is from at most `age` ago.
-    pub(super) fn recover(&mut self, copy: &Record, age: Millis, had_outage: bool) {
+    /// If nobody has written for a while, it may be the store that was away and not the workers.
+    pub(super) fn allow_for_outage(&mut self) {
         let record = &mut self.record;
-        if record.epoch == copy.epoch && record.revision < copy.revision {
-            (record.epoch, record.epoch_began) = (Uuid::new_v4().as_u64_pair().1, record.now);
-            record.recovering_until = record.now + RECOVERY;
-        } else if self.is_new {
-            record.recovering_until = record.now + RECOVERY;
-        } else if record.epoch == copy.epoch {
+        let holds_slots = record.workers.iter().any(|worker| !worker.slots.is_empty());
+        if holds_slots
+            && self.last_change.saturating_add(RECOVERY) < record.now
+            && record.sparing_until <= self.last_change
+        {
+            record.sparing_until = record.now + RECOVERY;
+        }
+    }
+
+    /// `copy` is what the worker `own` saw at most `age` ago.
+    pub(super) fn recover(&mut self, own: u64, copy: &Record, age: Millis) {
+        let (record, latest) = (&mut self.record, copy.now.saturating_add(age));
+        if record.epoch == copy.epoch && record.revision >= copy.revision {
             // The store's clock has jumped ahead, which would end pauses early.
-            let latest = copy.now.saturating_add(age);
             if record.now > latest.saturating_add(HEARTBEAT) {
                 record.now = self.last_change.max(latest);
                 record.revision += 1;
             }
+            return;
         }
-        if record.epoch != copy.epoch && record.now < record.epoch_began.saturating_add(RESTORING) {
-            record.restore(copy);
+        if record.epoch == copy.epoch {
+            (record.epoch, record.epoch_began) = (Uuid::new_v4().as_u64_pair().1, record.now);
+            record.workers.clear();
         }
-        if had_outage {
-            let least = (record.now + RECOVERY).saturating_sub(DEAD_AFTER);
-            record.workers.iter_mut().for_each(|worker| worker.seen = worker.seen.max(least));
+        if record.epoch_began == record.now {
+            record.recovering_until = record.now + RECOVERY;
         }
-    }
-}
-
-impl Record {
-    /// Keeps the stricter of the two in everything.
-    fn restore(&mut self, copy: &Self) {
-        self.paused_until = self.paused_until.max(copy.paused_until);
-        self.serial = self.serial.max(copy.serial);
-        self.last_live = self.last_live.max(copy.last_live);
-        if copy.orders.at > self.orders.at {
-            self.orders = copy.orders;
-        }
-        self.crowded = self.crowded.or(copy.crowded);
-        for which in 0..2 {
-            self.lessons[which] = self.lessons[which].or(copy.lessons[which]);
-            self.cost[which] = self.cost[which].or(copy.cost[which]);
-        }
-        for &(expires, theirs) in &copy.spent {
-            match self.spent.binary_search_by_key(&expires, |&(expires, _)| expires) {
-                Ok(at) => self.spent[at].1 = self.spent[at].1.max(theirs),
-                Err(at) => self.spent.insert(at, (expires, theirs)),
-            }
-        }
-        for worker in &copy.workers {
-            if self.workers.iter().all(|known| known.id != worker.id) {
-                self.workers.push(super::Worker {
-                    seen: self.now,
+        let is_recent = record.now < record.epoch_began.saturating_add(RESTORING);
+        for worker in copy.workers.iter().filter(|worker| is_recent || worker.id == own) {
+            record.workers.retain(|known| known.id != own || worker.id != own);
+            if record.workers.iter().all(|known| known.id != worker.id) {
+                record.workers.push(Worker {
+                    seen: record.now,
                     waiting: [None; 2],
                     ..worker.clone()
                 });
             }
         }
-        add_missing(&mut self.orphans, &copy.orphans, |orphan| orphan.slot);
-        add_missing(&mut self.unconfirmed, &copy.unconfirmed, |entry| entry.slot);
-        self.unconfirmed.truncate(MOST_UNCONFIRMED);
+        if is_recent {
+            // The new record may run on another clock.
+            let offset =
+                record.now.checked_signed_diff(latest).filter(|by| by.unsigned_abs() > HEARTBEAT);
+            record.restore(copy, |at| at.saturating_add_signed(offset.unwrap_or(0)));
+        }
     }
 }
 
-fn add_missing<T: Clone, K: PartialEq>(own: &mut Vec<T>, others: &[T], key: impl Fn(&T) -> K) {
-    for other in others {
-        if own.iter().all(|item| key(item) != key(other)) {
-            own.push(other.clone());
+impl Record {
+    /// Keeps the stricter of the two in everything. `time` converts from the copy's clock.
+    fn restore(&mut self, copy: &Self, time: impl Fn(Millis) -> Millis) {
+        let lesson = |lesson: Lesson| Lesson { at: time(lesson.at), ..lesson };
+        self.paused_until = self.paused_until.max(time(copy.paused_until));
+        self.serial = self.serial.max(copy.serial);
+        self.last_live = self.last_live.max(copy.last_live.map(&time));
+        if copy.orders.at > 0 && time(copy.orders.at) > self.orders.at {
+            self.orders = Orders { at: time(copy.orders.at), ..copy.orders };
+        }
+        self.crowded = self.crowded.or(copy.crowded.map(lesson));
+        for which in 0..2 {
+            self.lessons[which] = self.lessons[which].or(copy.lessons[which].map(lesson));
+            self.cost[which] = self.cost[which].or(copy.cost[which]);
+        }
+        for &(expires, theirs) in &copy.spent {
+            let own = self.bucket(time(expires));
+            *own = theirs.max(*own);
+        }
+        for orphan in &copy.orphans {
+            if self.orphans.iter().all(|known| known.slot != orphan.slot) {
+                self.orphans.push(Orphan { until: orphan.until.map(&time), ..*orphan });
+            }
+        }
+        self.unconfirmed_dropped = self.unconfirmed_dropped.max(copy.unconfirmed_dropped);
+        for entry in &copy.unconfirmed {
+            if self.unconfirmed.iter().all(|known| known.slot != entry.slot) {
+                self.list_unconfirmed(entry.clone());
+            }
         }
     }
 }

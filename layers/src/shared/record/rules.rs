@@ -1,6 +1,6 @@
 //! How many more calls a record has room for, and whose turn it is.
 
-use super::{Amounts, CLASSES, Class, HEARTBEAT, Lesson, Millis, Record, Worker};
+use super::{Amounts, CLASSES, Class, HEARTBEAT, Lesson, Millis, REQUESTS, Record, TIME, Worker};
 use crate::{
     budget::lore::{DOCUMENTED, LESSON_WINDOWS, RESERVE, headroom, is_repeat, teaches},
     limit::SAFE_LIMIT,
@@ -89,19 +89,19 @@ impl Record {
             let of = |which: usize| {
                 self.spent.iter().map(|(_, spent)| spent[class as usize][which]).sum()
             };
-            [of(0), of(1)]
+            [of(REQUESTS), of(TIME)]
         })
     }
 
     pub(in crate::shared) fn total_spent(&self) -> Amounts {
         let [live, other] = self.spent();
-        [live[0] + other[0], live[1] + other[1]]
+        [REQUESTS, TIME].map(|which| live[which] + other[which])
     }
 
     /// The best evidence here of what the identity can spend.
     pub(in crate::shared) fn budgets(&self) -> Amounts {
         let unrefused = |which: usize| [DOCUMENTED[0], DOCUMENTED[1] * 1000.0][which] as u64;
-        [0, 1].map(|which| {
+        [REQUESTS, TIME].map(|which| {
             self.lessons[which].map_or(unrefused(which), |l| l.level).max(self.proven[which])
         })
     }
@@ -119,16 +119,25 @@ impl Record {
         let grain = (window / BUCKETS).max(1);
         let expires = self.epoch_began
             + (self.now + window).saturating_sub(self.epoch_began).next_multiple_of(grain);
-        let at = self.spent.binary_search_by_key(&expires, |&(expires, _)| expires).unwrap_or_else(
-            |at| {
-                self.spent.insert(at, (expires, [[0; 2]; 2]));
-                at
-            },
-        );
-        let spent = &mut self.spent[at].1[class as usize];
-        *spent = [spent[0] + 1, spent[1].saturating_add(took)];
+        let spent = &mut self.bucket(expires)[class as usize];
+        *spent = [spent[REQUESTS] + 1, spent[TIME].saturating_add(took)];
     }
 
+    pub(super) fn bucket(&mut self, expires: Millis) -> &mut [Amounts; 2] {
+        let found = self.spent.binary_search_by_key(&expires, |&(expires, _)| expires);
+        let at = found.unwrap_or_else(|at| {
+            self.spent.insert(at, (expires, Default::default()));
+            at
+        });
+        &mut self.spent[at].1
+    }
+
+    pub(super) fn refills_in(&self) -> Option<Millis> {
+        let spent = self.total_spent();
+        let is_spent = |which: usize| self.cap(which).is_some_and(|cap| spent[which] >= cap);
+        let first = self.spent.first().filter(|_| is_spent(REQUESTS) || is_spent(TIME));
+        first.map(|&(expires, _)| expires.saturating_sub(self.now))
+    }
     /// The refusals of one burst teach once.
     pub(super) fn learn(&mut self, which: usize, sent: Millis) {
         let (level, earlier) = (self.total_spent()[which], self.lessons[which]);
@@ -165,11 +174,10 @@ impl Record {
         let has_room = CLASSES.map(|other| other == class || self.room(other, outlook).0 > 0);
         let own = self.rank(index, class);
         let is_ahead = |other: usize| {
-            // The claim of a worker that has gone quiet lapses long before it counts as dead.
             let worker = &self.workers[other];
             let claims =
                 |class: Class| worker.waiting[class as usize].is_some() && has_room[class as usize];
-            self.now < worker.seen + 2 * HEARTBEAT
+            worker.is_heard_from(self.now)
                 && CLASSES.into_iter().any(|class| claims(class) && self.rank(other, class) < own)
         };
         let ahead = (0..self.workers.len()).filter(|&other| other != index && is_ahead(other));
@@ -201,7 +209,7 @@ impl Record {
 
     fn limit_for(&self, class: Class) -> usize {
         let ([most, paced], _) = self.limits();
-        let expects_live = self.last_live.is_some_and(|at| self.now < at + LIVE_MEMORY);
+        let expects_live = self.had_live_within(LIVE_MEMORY);
         match class {
             Class::Live => most,
             Class::Other if !expects_live => paced,
@@ -219,45 +227,58 @@ impl Record {
             .count()
     }
 
+    pub(in crate::shared) fn had_live_within(&self, time: Millis) -> bool {
+        self.last_live.is_some_and(|at| self.now < at.saturating_add(time))
+    }
+
     fn budget_room(&self, class: Class, outlook: Outlook) -> usize {
-        let (window, by_class) = (self.window(), self.spent());
-        let calls = CLASSES.map(|class| self.in_flight(class) as f64);
+        let (spent, calls) = (self.spent(), CLASSES.map(|class| self.in_flight(class) as f64));
         let room = |which: usize| {
-            let cost = CLASSES.map(|class| [1, self.cost_of(class)][which] as f64);
-            let [live, other] = by_class.map(|spent| spent[which] as f64);
-            let [live_reserved, other_reserved] = [calls[0] * cost[0], calls[1] * cost[1]];
-            let (spent, reserved) = (live + other, live_reserved + other_reserved);
-            let cap = self.cap(which).map(|cap| cap as f64);
-            let mut left = cap.map_or(f64::INFINITY, |cap| cap - spent - reserved);
+            let cost =
+                CLASSES.map(|class| if which == TIME { self.cost_of(class) as f64 } else { 1.0 });
+            let [live, other] = spent.map(|spent| spent[which] as f64);
+            let [live_reserved, other_reserved] =
+                CLASSES.map(|class| calls[class as usize] * cost[class as usize]);
+            let reserved = live_reserved + other_reserved;
+            let mut left =
+                self.cap(which).map_or(f64::INFINITY, |cap| cap as f64 - live - other - reserved);
             if class == Class::Other {
-                let lesson = self.lessons[which];
-                if let Some(lesson) = lesson {
-                    // A refusal stops every worker, so a level that has held is left alone for longer.
-                    let is_resting = lesson.confirmed && self.now < lesson.at + window / 2;
-                    // Past the level, only what an answer has shown counts: a refusal overshoots it too.
-                    let known = spent.min(lesson.level.max(self.proven[which]) as f64);
-                    left = left.min(headroom(lesson.level as f64, known, is_resting) - reserved);
-                }
-                let learned = lesson
-                    .map_or(u64::MAX, |lesson| lesson.level.max(self.proven[which]))
-                    .min(outlook.budgets[which]);
-                let budget = cap.or((!outlook.explores).then_some(learned as f64));
-                if let Some(budget) =
-                    budget.filter(|_| self.last_live.is_some_and(|at| self.now < at + window))
-                {
-                    let reserve = (1.5 * live).clamp(budget * RESERVE.0, budget * RESERVE.1);
-                    left = left.min(budget - reserve - other - other_reserved);
-                }
+                left = left.min(self.headroom(which, live + other) - reserved);
+                left = left.min(self.unreserved(which, live, outlook) - other - other_reserved);
             }
             (left / cost[class as usize]).ceil() as usize
         };
-        room(0).min(room(1))
+        room(REQUESTS).min(room(TIME))
+    }
+
+    /// What may be in flight, so near to the level at which the server refused.
+    fn headroom(&self, which: usize, spent: f64) -> f64 {
+        let Some(lesson) = self.lessons[which] else { return f64::INFINITY };
+        // A refusal stops every worker, so a level that has held is left alone for longer.
+        let is_resting = lesson.confirmed && self.now < lesson.at + self.window() / 2;
+        // Past the level, only what an answer has shown counts: a refusal overshoots it too.
+        headroom(lesson.level as f64, spent.min(self.budgets()[which] as f64), is_resting)
+    }
+
+    /// The part of the budget that is not kept for interactive work.
+    fn unreserved(&self, which: usize, live_spent: f64, outlook: Outlook) -> f64 {
+        let own = self.lessons[which].map_or(u64::MAX, |_| self.budgets()[which]);
+        let budget =
+            self.cap(which).or((!outlook.explores).then_some(own.min(outlook.budgets[which])));
+        match budget.filter(|_| self.had_live_within(self.window())).map(|budget| budget as f64) {
+            Some(budget) => {
+                budget - (1.5 * live_spent).clamp(budget * RESERVE.0, budget * RESERVE.1)
+            }
+            None => f64::INFINITY,
+        }
     }
 
     /// How long a worker that waits for this should leave the store alone.
     pub(super) fn next_look(&self, obstacle: Obstacle) -> Millis {
         let soon =
-            (self.cost_of(Class::Other).min(self.cost[0].unwrap_or(u64::MAX)) / 4).clamp(20, 250);
+            (self.cost_of(Class::Other).min(self.cost[Class::Live as usize].unwrap_or(u64::MAX))
+                / 4)
+            .clamp(20, 250);
         let until = match obstacle {
             Obstacle::Full => return soon,
             Obstacle::Budget

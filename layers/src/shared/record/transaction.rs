@@ -11,12 +11,13 @@ use std::{
 use tower::BoxError;
 use uuid::Uuid;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+pub(in crate::shared) const PATIENCE: Duration = Duration::from_secs(3);
 
 /// A record as it was read, with its clock moved to the present.
 pub(in crate::shared) struct Draft {
     pub(in crate::shared) record: Record,
-    pub(super) is_new: bool,
+    /// It is new, or the store's clock has stepped back.
+    must_write: bool,
     /// What the record's clock said when it was last written.
     pub(super) last_change: Millis,
 }
@@ -31,17 +32,18 @@ pub(in crate::shared) async fn transact<T: Send + 'static>(
     let (result, is_volatile) = (Arc::new(Mutex::new(None)), store.is_volatile());
     let output = result.clone();
     let apply = move |stored: Option<&[u8]>, time: SystemTime| {
-        let mut draft = match open(stored, time, is_volatile) {
-            Ok(draft) => draft,
-            Err(error) => return output.lock().replace(Err(error)).and(None),
+        let (bytes, outcome) = match open(stored, time, is_volatile) {
+            Err(error) => (None, Err(error)),
+            Ok(mut draft) => {
+                let before = draft.record.clone();
+                let value = change(&mut draft);
+                let is_changed = draft.must_write || draft.record != before;
+                draft.record.revision += u64::from(is_changed);
+                let bytes = is_changed.then(|| serde_json::to_vec(&draft.record).ok()).flatten();
+                (bytes, Ok((value, draft.record)))
+            }
         };
-        let (before, has_stepped_back) = (draft.0.record.clone(), draft.1);
-        let value = change(&mut draft.0);
-        let Draft { mut record, is_new, .. } = draft.0;
-        let is_changed = is_new || has_stepped_back || record != before;
-        record.revision += u64::from(is_changed);
-        let bytes = is_changed.then(|| serde_json::to_vec(&record).ok()).flatten();
-        *output.lock() = Some(Ok((value, record)));
+        *output.lock() = Some(outcome);
         bytes
     };
     let update = tokio::time::timeout(PATIENCE, store.update(scope, Box::new(apply)));
@@ -49,12 +51,8 @@ pub(in crate::shared) async fn transact<T: Send + 'static>(
     result.lock().take().unwrap_or_else(|| Err("it did not apply the change".into()))
 }
 
-/// Also returns whether the store's clock has stepped back. The record's never does.
-fn open(
-    stored: Option<&[u8]>,
-    time: SystemTime,
-    is_volatile: bool,
-) -> Result<(Draft, bool), BoxError> {
+/// The record's clock never steps back, whatever the store's does.
+fn open(stored: Option<&[u8]>, time: SystemTime, is_volatile: bool) -> Result<Draft, BoxError> {
     let time = millis(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
     let mut record = match stored {
         Some(bytes) => decode(bytes)?,
@@ -68,10 +66,10 @@ fn open(
             ..Record::default()
         },
     };
-    let (last_change, has_stepped_back) = (record.now, time < record.store_time);
+    let (last_change, must_write) = (record.now, stored.is_none() || time < record.store_time);
     record.now = record.now.saturating_add(time.saturating_sub(record.store_time));
     record.store_time = time;
-    Ok((Draft { record, is_new: stored.is_none(), last_change }, has_stepped_back))
+    Ok(Draft { record, must_write, last_change })
 }
 
 fn decode(bytes: &[u8]) -> Result<Record, BoxError> {

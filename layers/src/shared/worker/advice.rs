@@ -1,13 +1,13 @@
 //! Sizes the limit for all workers, from the calls of all as the records show them.
 
-use super::link::{Heard, Link};
+use super::link::Link;
 use crate::{
     Priority,
     classify::Verdict,
     limit::{Auto, Load, Sample, Sizing},
     shared::{
         Scope,
-        record::{Answer, Class, Millis, Outlook, Record},
+        record::{Answer, Class, Millis, Outlook, Record, TIME},
     },
 };
 use std::{collections::BTreeMap, time::Duration};
@@ -39,22 +39,23 @@ pub(super) struct Adviser {
 impl Adviser {
     /// Takes in the calls that have started and ended since the record had `known` serials.
     pub(super) fn observe(&mut self, scope: Scope, record: &Record, known: u64, now: Instant) {
-        let slots = record.workers.iter().flat_map(|worker| &worker.slots);
+        let slots =
+            record.workers.iter().flat_map(|worker| &worker.slots).filter(|slot| !slot.is_draining);
         let running: BTreeMap<_, _> = slots.map(|slot| (slot.serial, slot.class)).collect();
         let tracked = self.in_flight.range((scope, 0)..=(scope, u64::MAX)).map(|(&call, _)| call);
         for call in tracked.filter(|(_, serial)| !running.contains_key(serial)).collect::<Vec<_>>()
         {
-            self.ended(call, record.answers.iter().find(|answer| answer.0 == call.1), now);
+            self.ended(call, record.answers.iter().find(|answer| answer.serial == call.1), now);
         }
         for (&serial, &class) in running.range(known.saturating_add(1)..) {
             self.sent((scope, serial), class, now);
         }
-        for answer in record.answers.iter().filter(|answer| answer.0 > known) {
-            self.sent((scope, answer.0), answer.1, now);
-            self.ended((scope, answer.0), Some(answer), now);
+        for answer in record.answers.iter().filter(|answer| answer.serial > known) {
+            self.sent((scope, answer.serial), answer.class, now);
+            self.ended((scope, answer.serial), Some(answer), now);
         }
 
-        let refusal = record.lesson(1).map(|lesson| lesson.at);
+        let refusal = record.lesson(TIME).map(|lesson| lesson.at);
         if refusal > self.last_time_refusal {
             self.last_time_refusal = refusal;
             self.sizing.spare_time(now);
@@ -75,13 +76,13 @@ impl Adviser {
     fn ended(&mut self, call: (Scope, u64), answer: Option<&Answer>, now: Instant) {
         let Some(&(attempt, class)) = self.in_flight.get(&call) else { return };
         let (load, latency) =
-            (self.load(class, now), Duration::from_millis(answer.map_or(0, |answer| answer.2)));
+            (self.load(class, now), Duration::from_millis(answer.map_or(0, |answer| answer.took)));
         let sample = Sample {
             attempt,
             sent: now.checked_sub(latency).unwrap_or(now),
             in_flight_when_sent: 0,
             latency,
-            parts: answer.map_or(1, |answer| answer.3.max(1).into()),
+            parts: answer.map_or(1, |answer| answer.parts.max(1).into()),
             verdict: answer.map(|_| Verdict::Answered),
         };
         self.sizing.ended(&load, &sample);
@@ -100,7 +101,8 @@ impl Adviser {
     pub(super) fn advise(&mut self, links: &Links, scope: Scope, now: Instant) -> [usize; 2] {
         self.identities = links.len();
         let (most, total) = self.sizing.sizes(&self.load(Class::Other, now));
-        let sharers = || links.iter().filter(|&(&other, link)| other == scope || link.is_usable());
+        let sharers =
+            || links.iter().filter(|&(&other, link)| other == scope || link.is_usable(now));
         let (count, place) =
             (sharers().count(), sharers().take_while(|&(&other, _)| other != scope).count());
         [most, (total / count + usize::from(place < total % count)).clamp(1, most)]
@@ -119,16 +121,18 @@ impl Adviser {
     }
 }
 
-/// The first scope explores while another has room for interactive work. Workers that have the same
+/// The first scope explores while another serves interactive work. Workers that have the same
 /// identities agree on that without asking.
-pub(super) fn outlook(links: &Links, scope: Scope) -> Outlook {
-    let heard = || links.iter().filter_map(|(&scope, link)| Some((scope, link.heard.as_ref()?)));
+pub(super) fn outlook(links: &Links, scope: Scope, now: Instant) -> Outlook {
+    let in_use = || links.iter().filter(|(_, link)| link.is_active(now));
+    let heard = || in_use().filter_map(|(&scope, link)| Some((scope, link.heard.as_ref()?)));
     let budgets = |which: usize| heard().map(|(_, heard)| heard.record.budgets()[which]).max();
-    let is_serving = |(other, heard): (Scope, &Heard)| {
-        other != scope && heard.pause_end().is_none() && !heard.record.orders.is_held
-    };
+    let mut others = heard().filter(|&(other, _)| other != scope).map(|(_, heard)| heard);
     Outlook {
-        budgets: [0, 1].map(|which| budgets(which).unwrap_or(u64::MAX)),
-        explores: links.keys().next() == Some(&scope) && heard().any(is_serving),
+        budgets: std::array::from_fn(|which| budgets(which).unwrap_or(u64::MAX)),
+        explores: in_use().next().is_some_and(|(&first, _)| first == scope)
+            && others.any(|heard| {
+                !heard.is_closed(now) && heard.record.had_live_within(heard.record.window())
+            }),
     }
 }

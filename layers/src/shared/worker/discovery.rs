@@ -19,7 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const NO_CREDENTIAL: &str = "a shared budget must know the identity's user; give the identity a \
     credential, or give its scope with SharedBudget::scope";
 
-type Answer = Result<(Scope, Signals), (Option<Verdict>, String)>;
+type Found = Result<(Scope, Signals), (Option<Verdict>, String)>;
 
 #[derive(Default)]
 pub(super) struct Discovery {
@@ -73,7 +73,7 @@ struct Task {
     pool: Pool,
     identity: IdentityId,
     mark: Arc<()>,
-    answer: Option<Answer>,
+    answer: Option<Found>,
 }
 
 impl Task {
@@ -122,7 +122,7 @@ impl Drop for Task {
     }
 }
 
-async fn ask(environment: &Environment, token: HeaderValue) -> Answer {
+async fn ask(environment: &Environment, token: HeaderValue) -> Found {
     let mut request = environment.who_am_i();
     request.headers_mut().insert(header::AUTHORIZATION, token);
     let classifier: Arc<dyn Classify> = Arc::new(DataverseClassifier);

@@ -2,7 +2,7 @@ use super::{
     Handle, Worker,
     advice::Adviser,
     discovery::is_outdated_by,
-    link::{Call, Link},
+    link::{Call, Grant, Link},
 };
 use crate::{
     Pool, Priority,
@@ -38,6 +38,7 @@ impl SharedGate {
             identities: PerIdentity::new(),
             links: BTreeMap::new(),
             adviser: Adviser::default(),
+            exchanges: 0,
         })))
     }
 
@@ -98,13 +99,18 @@ impl Gate for SharedGate {
         let mut worker = self.0.lock();
         let Some(link) = worker.link_with(attempt) else { return Poll::Ready(false) };
         let is_failing = link.failure.is_some();
+        let is_closed =
+            is_failing || link.heard.as_ref().is_some_and(|heard| heard.is_closed(cx.now));
         match link.calls.get_mut(&attempt.serial.0) {
-            Some(Call::Granted(grant)) => return Poll::Ready(cx.now < grant.asked + OLDEST_GRANT),
+            Some(Call::Granted(grant)) => {
+                return Poll::Ready(!is_closed && cx.now < grant.asked + OLDEST_GRANT);
+            }
             Some(Call::Asking { waker: stored, .. }) => stored.clone_from(waker),
             Some(call @ Call::Offered) if !is_failing => {
                 let write = intent.is_write().then(|| Write {
                     request_id: intent.request_id().map(clip),
                     operation: clip(intent.operation()),
+                    requests: 1,
                     sent: 0,
                 });
                 let slot = Slot {
@@ -112,6 +118,7 @@ impl Gate for SharedGate {
                     serial: 0,
                     class: class_of(attempt.priority),
                     write,
+                    is_draining: false,
                 };
                 *call = Call::Asking { slot, waker: waker.clone() };
                 worker.schedule(&self.0, cx);
@@ -128,6 +135,10 @@ impl Gate for SharedGate {
         link.last_active = cx.now;
         link.note_pause(identity.pause_end(), cx.now);
         if let Some(Call::Granted(grant)) = link.calls.remove(&attempt.serial.0) {
+            if fate.drains {
+                let slot = Slot { write: None, is_draining: true, ..grant.slot };
+                link.calls.insert(attempt.serial.0, Call::Granted(Grant { slot, ..grant }));
+            }
             link.ended.push(End {
                 slot: grant.slot,
                 verdict: fate.verdict,
@@ -148,6 +159,15 @@ impl Gate for SharedGate {
         worker.schedule(&self.0, cx);
     }
 
+    fn release(&mut self, attempt: &Attempt, cx: &mut Cx) {
+        let mut worker = self.0.lock();
+        if let Some(link) = worker.link_with(attempt) {
+            link.calls.remove(&attempt.serial.0);
+            link.is_outdated = true;
+            worker.schedule(&self.0, cx);
+        }
+    }
+
     fn report(&mut self, id: IdentityId, report: Report, _: &mut Cx) {
         if is_outdated_by(report) {
             self.0.lock().identities.forget(id);
@@ -165,14 +185,11 @@ impl Gate for SharedGate {
     }
 
     fn is_flushed(&self) -> bool {
-        self.0.lock().links.values().all(|link| !link.has_news() || link.failure.is_some())
+        self.0.lock().links.values().all(Link::is_flushed)
     }
 
     fn limit(&self, identity: &Identity, _: Instant) -> Option<usize> {
-        Some(
-            self.0.lock().link_of(identity.id)?.heard.as_ref()?.record.limits().0
-                [Class::Other as usize],
-        )
+        Some(self.0.lock().link_of(identity.id)?.heard.as_ref()?.limit)
     }
 
     fn describe(&self, identity: &Identity, snapshot: &mut IdentitySnapshot, now: Instant) {

@@ -2,7 +2,7 @@
 
 use crate::{
     admission::{Closed, Reason},
-    clock::Backoff,
+    clock::{Backoff, after},
     shared::record::{Amounts, CLASSES, Class, End, HEARTBEAT, Obstacle, Record, Slot, View},
 };
 use std::{collections::BTreeMap, sync::Arc, task::Waker, time::Duration};
@@ -27,7 +27,8 @@ pub(super) struct Link {
     pub(super) told_wants: [bool; 2],
     pub(super) heard: Option<Heard>,
     pub(super) failure: Option<Failure>,
-    pub(super) is_exchanging: bool,
+    /// The number of the exchange that is under way, and when to stop waiting for it.
+    pub(super) exchange: Option<(u64, Instant)>,
     pub(super) is_outdated: bool,
     pub(super) last_active: Instant,
     /// To be told when the store has heard of every call that has ended.
@@ -55,6 +56,7 @@ pub(super) struct Grant {
 pub(super) struct Heard {
     pub(super) record: Arc<Record>,
     pub(super) view: View,
+    pub(super) limit: usize,
     pub(super) asked: Instant,
     pub(super) at: Instant,
 }
@@ -75,7 +77,7 @@ impl Link {
             told_wants: [false; 2],
             heard: None,
             failure: None,
-            is_exchanging: false,
+            exchange: None,
             is_outdated: false,
             last_active: now,
             listeners: Vec::new(),
@@ -96,12 +98,19 @@ impl Link {
                     Closed::until(Reason::Paused, end)
                 }
                 // Not even a request that fails fast is to fail on old news.
-                _ if !self.told_wants[class as usize] && now > heard.at => {
+                _ if !self.told_wants[class as usize] && (now > heard.at || self.has_news()) => {
                     Closed::because(Reason::SigningIn)
                 }
                 (_, Obstacle::Recovering) => Closed::because(Reason::SigningIn),
                 (_, Obstacle::Held) => Closed::because(Reason::Held),
-                (_, Obstacle::Budget) => Closed::because(Reason::OverBudget),
+                (_, Obstacle::Budget) => match heard
+                    .view
+                    .refills_in
+                    .map(|wait| after(heard.at, Duration::from_millis(wait)))
+                {
+                    Some(at) if now < at => Closed::until(Reason::OverBudget, at),
+                    _ => Closed::because(Reason::OverBudget),
+                },
                 (_, Obstacle::Full | Obstacle::Paused) => Closed::because(Reason::Full),
             },
         };
@@ -122,26 +131,45 @@ impl Link {
     /// When the next exchange is due, if one is.
     pub(super) fn due(&self, now: Instant) -> Option<Instant> {
         if let Some(failure) = &self.failure {
-            return Some(failure.retry_at);
+            return (self.has_news() || self.is_active(now)).then_some(failure.retry_at);
         }
         let is_asking = self.calls.values().any(|call| matches!(call, Call::Asking { .. }));
         let has_new_wants =
             self.wants.iter().zip(self.told_wants).any(|(&wants, told)| wants && !told);
-        let Some(heard) = self
-            .heard
-            .as_ref()
-            .filter(|_| !(is_asking || has_new_wants || self.has_news() || self.is_outdated))
-        else {
-            return Some(now);
+        let is_urgent = is_asking || has_new_wants || self.has_news() || self.is_outdated;
+        let Some(heard) = self.heard.as_ref().filter(|_| !is_urgent) else {
+            return is_urgent.then_some(now);
         };
         let looks = CLASSES.into_iter().filter(|&class| self.told_wants[class as usize]);
-        // Requests that wait out a pause of the worker's own never reach the gate.
-        let last_active = self.pause.map_or(self.last_active, |(end, _)| end.max(self.last_active));
-        let is_active = !self.calls.is_empty() || now < last_active + LINGER;
+
         let waits = looks
             .map(|class| heard.view.next_look[class as usize])
-            .chain(is_active.then_some(HEARTBEAT));
+            .chain(self.is_active(now).then_some(HEARTBEAT));
         waits.min().map(|wait| heard.at + Duration::from_millis(wait))
+    }
+
+    pub(super) fn is_active(&self, now: Instant) -> bool {
+        // Requests that wait out a pause of the worker's own never reach the gate.
+        let last_active = self.pause.map_or(self.last_active, |(end, _)| end.max(self.last_active));
+        !self.calls.is_empty() || now < last_active + LINGER
+    }
+
+    /// Whether the store knows of no slot of this worker's, or cannot be told.
+    pub(super) fn is_flushed(&self) -> bool {
+        let owes = self.has_news() || self.is_outdated || self.exchange.is_some();
+        !(owes || self.grants().next().is_some()) || self.failure.is_some()
+    }
+
+    /// Keeps no stale news for a worker that has stopped listening.
+    pub(super) fn go_idle(&mut self) {
+        (self.wants, self.told_wants, self.is_outdated) = ([false; 2], [false; 2], false);
+        let Some(heard) = &mut self.heard else { return self.failure = None };
+        if self.failure.take().is_some() {
+            heard.view.room = [(0, Obstacle::Full); 2];
+        }
+        if !heard.record.workers.is_empty() {
+            Arc::make_mut(&mut heard.record).workers.clear();
+        }
     }
 
     /// Returns whether the store was working until now.
@@ -167,10 +195,10 @@ impl Link {
     }
 
     /// Whether other work could go as this identity, once a slot is free.
-    pub(super) fn is_usable(&self) -> bool {
+    pub(super) fn is_usable(&self, now: Instant) -> bool {
         let is_open =
             |heard: &Heard| matches!(heard.view.room[Class::Other as usize], (_, Obstacle::Full));
-        self.failure.is_none() && self.heard.as_ref().is_none_or(is_open)
+        self.is_active(now) && self.failure.is_none() && self.heard.as_ref().is_none_or(is_open)
     }
 }
 
@@ -185,9 +213,12 @@ impl Call {
 }
 
 impl Heard {
+    pub(super) fn is_closed(&self, now: Instant) -> bool {
+        self.record.orders.is_held || self.pause_end().is_some_and(|end| now < end)
+    }
     pub(super) fn pause_end(&self) -> Option<Instant> {
         let left =
             self.record.paused_until.checked_sub(self.record.now).filter(|&left| left > 0)?;
-        Some(crate::clock::after(self.at, Duration::from_millis(left)))
+        Some(after(self.at, Duration::from_millis(left)))
     }
 }

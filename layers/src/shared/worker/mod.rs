@@ -31,4 +31,5 @@ struct Worker {
     identities: PerIdentity<Discovery>,
     links: BTreeMap<Scope, Link>,
     adviser: Adviser,
+    exchanges: u64,
 }

@@ -10,7 +10,7 @@ use crate::{
     admission::{Cx, State, UNINFORMED_HOLD},
     shared::{
         Scope, Store,
-        record::{Draft, Record, Report, Settings, View, millis, transact},
+        record::{Class, Draft, End, PATIENCE, Record, Report, Settings, View, millis, transact},
     },
 };
 use std::{sync::Arc, time::Duration};
@@ -20,31 +20,37 @@ use tower::BoxError;
 /// Working out the hold takes a sort, so it is done this often.
 const HOLD_REFRESH: Duration = Duration::from_secs(1);
 
+/// How long the task of an exchange may take to be polled.
+const TO_START: Duration = Duration::from_millis(250);
+
 impl Worker {
     /// Starts the exchanges that are due, and sets the alarm for the next.
     pub(super) fn schedule(&mut self, handle: &Handle, cx: &mut Cx) {
-        for (&scope, link) in self.links.iter_mut().filter(|(_, link)| !link.is_exchanging) {
-            match link.due(cx.now) {
+        for (&scope, link) in &mut self.links {
+            // An exchange may be on a runtime that has stopped running, so each has a deadline.
+            match link.exchange.map(|(_, deadline)| deadline).or_else(|| link.due(cx.now)) {
                 Some(at) if cx.now < at => cx.wake_at(at),
                 Some(_) => {
                     let Some(pool) = self.pool.upgrade().map(Pool) else { return };
-                    link.is_exchanging = true;
+                    self.exchanges += 1;
+                    link.exchange = Some((self.exchanges, cx.now + TO_START));
+                    cx.wake_at(cx.now + TO_START);
+                    let (worker, number) = (handle.clone(), self.exchanges);
                     let exchange =
-                        Exchange { worker: handle.clone(), pool, scope, sent: None, result: None };
+                        Exchange { worker, pool, scope, number, sent: None, result: None };
                     cx.effects.jobs.push(Box::pin(exchange.run(self.settings.store.clone())));
                 }
-                // What it remembers of the other workers will be stale by the time it is needed.
-                None => {
-                    let copy = link.heard.as_mut().filter(|heard| !heard.record.workers.is_empty());
-                    copy.into_iter()
-                        .for_each(|heard| Arc::make_mut(&mut heard.record).workers.clear());
-                }
+                None => link.go_idle(),
             }
+            cx.effects.depends_on_timer |= link.exchange.is_some();
         }
     }
 
-    fn report(&mut self, scope: Scope, state: &State) -> Option<Report> {
+    fn report(&mut self, scope: Scope, number: u64, state: &State) -> Option<Report> {
         let now = state.cx.now;
+        let exchange =
+            self.links.get_mut(&scope)?.exchange.as_mut().filter(|(own, _)| *own == number)?;
+        exchange.1 = now + PATIENCE + TO_START;
         let has_orphans = self.links.get(&scope)?.ended.iter().any(|end| end.runs_on);
         let fresh = self.adviser.hold.filter(|&(_, at)| !has_orphans && now < at + HOLD_REFRESH);
         self.adviser.hold = fresh.or_else(|| Some((state.abandoned_hold()?, now)));
@@ -61,7 +67,7 @@ impl Worker {
             load: self.adviser.own_load(&self.links, now),
             advice: self.adviser.advise(&self.links, scope, now),
         };
-        let outlook = outlook(&self.links, scope);
+        let outlook = outlook(&self.links, scope, now);
         let link = self.links.get_mut(&scope)?;
         link.is_outdated = false;
         let asks = link.calls.values().filter_map(|call| match call {
@@ -74,11 +80,11 @@ impl Worker {
             held: link.grants().map(|grant| grant.slot.clone()).collect(),
             ended: link.ended.clone(),
             asks: asks.collect(),
-            wants: link.wants,
+            // A worker that cannot hear the store must not hold a turn.
+            wants: link.wants.map(|wants| wants && link.failure.is_none()),
             pause: link.pause.filter(|&(_, is_told)| !is_told).map(|(until, _)| until),
             outlook,
             copy: link.heard.as_ref().map(|heard| (heard.record.clone(), heard.asked)),
-            had_outage: link.failure.is_some(),
         })
     }
 
@@ -93,14 +99,19 @@ impl Worker {
         link.ended.drain(..report.ended.len());
         link.pause =
             link.pause.map(|(until, is_told)| (until, is_told || report.pause == Some(until)));
-        link.told_wants = own.waiting.map(|since| since.is_some());
+        let told_before =
+            std::mem::replace(&mut link.told_wants, own.waiting.map(|since| since.is_some()));
         link.wants = [false; 2];
         if !link.has_news() {
             link.listeners.clear();
         }
         let last =
             link.heard.as_ref().map(|last| (last.record.paused_until, last.view.room.map(|r| r.1)));
-        let is_news = last != Some((heard.record.paused_until, heard.view.room.map(|r| r.1)));
+        let is_refused_anew = |class: usize| {
+            link.told_wants[class] && !told_before[class] && heard.view.room[class].0 == 0
+        };
+        let is_news = last != Some((heard.record.paused_until, heard.view.room.map(|r| r.1)))
+            || (0..2).any(is_refused_anew);
         let known = link.heard.as_ref().map_or(0, |last| last.record.serial);
         self.adviser.observe(scope, &heard.record, known, cx.now);
 
@@ -128,13 +139,15 @@ struct Exchange {
     worker: Handle,
     pool: Pool,
     scope: Scope,
+    number: u64,
     sent: Option<(Arc<Report>, Instant)>,
     result: Option<Result<(View, Record), BoxError>>,
 }
 
 impl Exchange {
     async fn run(mut self, store: Arc<dyn Store>) {
-        let report = self.pool.0.with(|state| self.worker.lock().report(self.scope, state));
+        let report =
+            self.pool.0.with(|state| self.worker.lock().report(self.scope, self.number, state));
         let Some(report) = report.map(Arc::new) else { return };
         self.sent = Some((report.clone(), Instant::now()));
         // The store may run this on a thread of its own, where tokio's clock must still hold.
@@ -150,21 +163,28 @@ impl Exchange {
     fn conclude(&mut self, cx: &mut Cx) -> Option<bool> {
         let mut worker = self.worker.lock();
         let link = worker.links.get_mut(&self.scope)?;
-        link.is_exchanging = false;
+        if link.exchange.take_if(|(number, _)| *number == self.number).is_none() {
+            // Another has taken over, and this one may have written old news after it.
+            link.is_outdated |= self.sent.is_some();
+            return None;
+        }
         match self.result.take().unwrap_or_else(|| Err("the task that used it was stopped".into()))
         {
             Ok((view, record)) => {
                 let (report, asked) = self.sent.take()?;
+                let limit = record.limits().0[Class::Other as usize];
                 worker.hear(
                     self.scope,
                     &report,
-                    Heard { record: Arc::new(record), view, asked, at: cx.now },
+                    Heard { record: Arc::new(record), view, limit, asked, at: cx.now },
                     cx,
                 )
             }
             Err(error) => {
                 let cause: Arc<str> =
                     format!("the shared budget's store cannot be used: {error}").into();
+                let asks = self.sent.iter().flat_map(|(report, _)| &report.asks);
+                link.ended.extend(asks.cloned().map(End::unused));
                 let is_news = link.fail(cause.clone(), cx.now, &mut cx.effects.wakers);
                 if is_news && self.sent.is_some() {
                     tracing::warn!(%cause, "nothing is admitted");

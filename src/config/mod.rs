@@ -1,3 +1,6 @@
+#[cfg(feature = "config-file")]
+mod file;
+
 use crate::{Builder, ConfigError, ConnectionString, Pool};
 use serde::Deserialize;
 use std::{collections::BTreeMap, env, ffi::OsString, fmt, path::PathBuf};
@@ -40,6 +43,19 @@ impl Config {
     /// Reads the variables that start with `DATAVERSE`.
     pub fn from_env() -> Result<Self, ConfigError> {
         Self::from_vars("DATAVERSE", env::vars_os())
+    }
+
+    /// The settings in the variables, other than identities.
+    #[cfg(feature = "config-file")]
+    fn of_process() -> Self {
+        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
+        Self {
+            name: Some("dataverse".into()),
+            identities: BTreeMap::new(),
+            shared_budget: variable("DATAVERSE_SHARED_BUDGET"),
+            authority_host: variable("AZURE_AUTHORITY_HOST"),
+            ssl_cert_file: variable("SSL_CERT_FILE").map(PathBuf::from),
+        }
     }
 
     /// Reads `vars`, such as [`std::env::vars_os`], with `prefix` in place of `DATAVERSE`. The

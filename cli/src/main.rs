@@ -1,0 +1,59 @@
+//! `dvtower`: thin commands over the `dataverse-tower` library.
+
+#![forbid(unsafe_code)]
+
+mod budget;
+mod check;
+mod emulate;
+mod proxy;
+mod signals;
+mod source;
+
+use clap::Parser;
+use std::{io::Write, process::ExitCode};
+use tower::BoxError;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Gets the most work through Microsoft Dataverse's per-user limits.
+///
+/// Identities come from DATAVERSE_CONNECTION_STRING and DATAVERSE_CONNECTION_STRING_<NAME>, or from
+/// --config.
+#[derive(Parser)]
+#[command(name = "dvtower", version)]
+enum Command {
+    /// Signs each identity in and calls WhoAmI. Changes nothing.
+    Check(check::Options),
+    /// Forwards the Web API through the recommended stack.
+    Proxy(proxy::Options),
+    /// Shows and steers the workers that share a budget.
+    Budget(budget::Options),
+    /// Serves the emulator, and prints the variables that lead to it.
+    Emulate(emulate::Options),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Check(options) => block_on(check::run(options)),
+        Command::Proxy(options) => proxy::run(&options),
+        Command::Budget(options) => block_on(budget::run(options)),
+        Command::Emulate(options) => block_on(emulate::run(options)),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("dvtower: {error}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn block_on(command: impl Future<Output = Result<(), BoxError>>) -> Result<(), BoxError> {
+    tokio::runtime::Runtime::new()?.block_on(command)
+}
+
+/// Prints a line. A reader that has gone, such as `head`, is no error.
+fn say(line: impl std::fmt::Display) {
+    let _ = writeln!(std::io::stdout(), "{line}");
+}

@@ -1,0 +1,114 @@
+//! Rewrites the links in a stream of JSON, and nothing else.
+//!
+//! A quote inside a string is escaped, so `@odata.id":` can only be the end of a key.
+
+use super::Origins;
+use memchr::{memchr, memchr2};
+
+/// What follows the `@` of each annotation whose value is a URL, or a list of them.
+const LINKS: [&[u8]; 10] = [
+    b"odata.associationLink",
+    b"odata.bind",
+    b"odata.context",
+    b"odata.deltaLink",
+    b"odata.editLink",
+    b"odata.id",
+    b"odata.mediaReadLink",
+    b"odata.navigationLink",
+    b"odata.nextLink",
+    b"odata.readLink",
+];
+
+#[derive(Default)]
+pub(super) struct Json {
+    state: State,
+    /// The name so far, which has been passed on; or the start of a link, which has not.
+    seen: Vec<u8>,
+    in_list: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Elsewhere,
+    Name,
+    Colon,
+    Value,
+    Origin,
+    RestOfLink,
+    Escape,
+}
+
+impl Json {
+    pub(super) fn push(&mut self, mut input: &[u8], origins: &Origins, out: &mut Vec<u8>) {
+        while let Some(&byte) = input.first() {
+            let (passed, next) = match self.state {
+                State::Elsewhere => {
+                    self.seen.clear();
+                    self.in_list = false;
+                    memchr(b'@', input)
+                        .map_or((input.len(), State::Elsewhere), |at| (at + 1, State::Name))
+                }
+                State::Name if byte == b'"' && LINKS.contains(&&*self.seen) => (1, State::Colon),
+                State::Name => {
+                    self.seen.push(byte);
+                    let may_be_link = LINKS.iter().any(|name| name.starts_with(&self.seen));
+                    if may_be_link { (1, State::Name) } else { (0, State::Elsewhere) }
+                }
+                State::Colon | State::Value if byte.is_ascii_whitespace() => (1, self.state),
+                State::Colon if byte == b':' => (1, State::Value),
+                State::Value if byte == b'"' => {
+                    self.seen.clear();
+                    (1, State::Origin)
+                }
+                State::Value if byte == if self.in_list { b',' } else { b'[' } => {
+                    self.in_list = true;
+                    (1, State::Value)
+                }
+                State::Colon | State::Value => (0, State::Elsewhere),
+                State::Origin => {
+                    input = self.match_origin(input, origins, out);
+                    continue;
+                }
+                State::RestOfLink => match memchr2(b'"', b'\\', input) {
+                    None => (input.len(), State::RestOfLink),
+                    Some(at) if input[at] == b'\\' => (at + 1, State::Escape),
+                    Some(at) => {
+                        (at + 1, if self.in_list { State::Value } else { State::Elsewhere })
+                    }
+                },
+                State::Escape => (1, State::RestOfLink),
+            };
+            out.extend_from_slice(&input[..passed]);
+            (input, self.state) = (&input[passed..], next);
+        }
+    }
+
+    /// Passes on what was held back.
+    pub(super) fn finish(&mut self, out: &mut Vec<u8>) {
+        if let State::Origin = self.state {
+            out.append(&mut self.seen);
+        }
+        self.state = State::Elsewhere;
+    }
+
+    /// Returns the input that is left.
+    fn match_origin<'a>(
+        &mut self,
+        input: &'a [u8],
+        origins: &Origins,
+        out: &mut Vec<u8>,
+    ) -> &'a [u8] {
+        let wanted = &origins.from.as_bytes()[self.seen.len()..];
+        let same = wanted.iter().zip(input).take_while(|(a, b)| a.eq_ignore_ascii_case(b)).count();
+        self.seen.extend_from_slice(&input[..same]);
+        if same == wanted.len() {
+            out.extend_from_slice(origins.to.as_bytes());
+            self.state = State::RestOfLink;
+        } else if same < input.len() {
+            out.append(&mut self.seen);
+            self.state = State::RestOfLink;
+        }
+        &input[same..]
+    }
+}
