@@ -3,9 +3,12 @@
 mod api;
 mod bulk;
 mod config;
+mod config_file;
 mod credentials;
 mod environment;
 mod explicit_batch;
+mod links;
+mod proxy;
 mod reqwest_adapter;
 mod sockets;
 mod stack;
