@@ -49,8 +49,9 @@ fn main() -> ExitCode {
     )
 }
 
+/// One thread forwards far more than Dataverse takes, and spends no time on handing work over.
 fn block_on(command: impl Future<Output = Result<(), BoxError>>) -> Result<(), BoxError> {
-    tokio::runtime::Runtime::new()?.block_on(command)
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
 }
 
 /// Prints a line. A reader that has gone, such as `head`, is no error.

@@ -51,7 +51,9 @@ impl Telemetry {
                 .with_tracer(spans.tracer(NAME))
                 .with_filter(LevelFilter::INFO)
         });
-        tracing_subscriber::registry().with(logs).with(traces).try_init()?;
+        // An empty `Option` as a layer would have every span made, for nobody.
+        let layers: Vec<_> = [logs.boxed()].into_iter().chain(traces.map(Layer::boxed)).collect();
+        tracing_subscriber::registry().with(layers).try_init()?;
         Ok(Self { registry, meters: meters.build(), spans })
     }
 
