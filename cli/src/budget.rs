@@ -4,14 +4,20 @@ use dataverse_tower::{
     store,
 };
 use serde_json::{Value, json};
-use std::fmt::Write;
+use std::{fmt::Write, path::Path};
 use tower::BoxError;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// The store: sqlite:PATH or redis://HOST
-    #[arg(long, value_name = "URL", env = "DATAVERSE_SHARED_BUDGET", hide_env_values = true)]
-    shared: String,
+    #[arg(
+        long,
+        value_name = "URL",
+        env = "DATAVERSE_SHARED_BUDGET",
+        hide_env_values = true,
+        global = true
+    )]
+    shared: Option<String>,
     /// Only the budget of the application user with this id
     #[arg(long, value_name = "ID", global = true)]
     user: Option<uuid::Uuid>,
@@ -47,7 +53,14 @@ fn parse_limit(text: &str) -> Result<Limit, &'static str> {
 }
 
 pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
-    let operator = Operator::new(store::open(&options.shared)?);
+    let url = options.shared.as_deref().ok_or("give --shared URL, or DATAVERSE_SHARED_BUDGET")?;
+    // Opening it would make the file.
+    if let Some(path) = url.trim().strip_prefix("sqlite:")
+        && !Path::new(path.strip_prefix("//").unwrap_or(path)).exists()
+    {
+        return Err(format!("there is no store at {path}; the first worker makes it").into());
+    }
+    let operator = Operator::new(store::open(url)?);
     let budgets = async || {
         let mut budgets = operator.status().await?;
         budgets.retain(|budget| options.user.is_none_or(|user| user == budget.scope.user));

@@ -22,7 +22,7 @@ struct Finding {
 pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     let dataverse = options.source.read().and_then(|mut config| {
         // A check must work, and write nothing, whatever state the store is in.
-        config.shared_budget = None;
+        config.shared_budget.take().map(|url| dataverse_tower::store::open(&url)).transpose()?;
         Dataverse::builder().config(config).build()
     });
     let dataverse = dataverse.inspect_err(|error| {

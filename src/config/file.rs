@@ -1,7 +1,7 @@
 //! Reads a [`Config`] from a TOML file.
 
 use super::Config;
-use crate::{ConfigError, ConnectionString};
+use crate::{ConfigError, ConnectionString, Origin};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
@@ -95,7 +95,12 @@ fn parse(text: &str, folder: &Path) -> Result<Config, Mistake> {
     if settings.identities.is_empty() {
         return Err((None, "it has no identity; add a table such as [identities.a]".into()));
     }
-    let mut config = Config::of_process();
+    let origin = settings.url.map(|url| {
+        url.get_ref()
+            .parse()
+            .map_err(|error: ConfigError| (Some(url.span().start), error.to_string()))
+    });
+    let (origin, mut config): (Option<Origin>, _) = (origin.transpose()?, Config::of_process());
     for (name, identity) in settings.identities {
         let at = Some(identity.span().start);
         let identity = match identity.into_inner() {
@@ -109,14 +114,9 @@ fn parse(text: &str, folder: &Path) -> Result<Config, Mistake> {
                 client_secret: Some(secret),
                 connection_string: None,
             } => {
-                let url = settings
-                    .url
-                    .as_ref()
+                let origin = origin
+                    .clone()
                     .ok_or((at, "a client_id needs `url` at the top of the file".into()))?;
-                let origin = url
-                    .get_ref()
-                    .parse()
-                    .map_err(|error: ConfigError| (Some(url.span().start), error.to_string()))?;
                 ConnectionString::new(origin, id.trim(), &resolve(&secret, folder)?)
             }
             _ => {
@@ -127,6 +127,9 @@ fn parse(text: &str, folder: &Path) -> Result<Config, Mistake> {
                 ));
             }
         };
+        if origin.as_ref().is_some_and(|origin| origin != identity.origin()) {
+            return Err((at, format!("it is for {}, not for the file's `url`", identity.origin())));
+        }
         config.identities.insert(name, identity);
     }
     if let Some(setting) = settings.shared_budget {
@@ -149,21 +152,22 @@ fn parse(text: &str, folder: &Path) -> Result<Config, Mistake> {
     Ok(config)
 }
 
+/// An error does not repeat the reference, where a template may have put the secret itself.
 fn resolve(reference: &Spanned<Reference>, folder: &Path) -> Result<String, Mistake> {
-    let (source, value) = match reference.get_ref() {
+    let value = match reference.get_ref() {
         Reference { env: Some(name), file: None } => {
-            (name.clone(), env::var(name).map_err(|_| "it is not set".to_owned()))
+            env::var(name).map_err(|_| "the variable is not set".to_owned())
         }
         Reference { env: None, file: Some(path) } => {
-            let path = folder.join(path);
-            (path.display().to_string(), read(&path).map_err(|error| error.to_string()))
+            read(&folder.join(path)).map_err(|error| format!("the file cannot be read: {error}"))
         }
-        _ => ("the reference".to_owned(), Err("give one of `env` and `file`".to_owned())),
+        _ => Err("give one of `env` and `file`".to_owned()),
     };
-    let value = value.map(|value| value.trim().to_owned());
-    let value = value
-        .and_then(|value| if value.is_empty() { Err("it is empty".to_owned()) } else { Ok(value) });
-    value.map_err(|cause| (Some(reference.span().start), format!("{source}: {cause}")))
+    let value = value.and_then(|value| match value.trim() {
+        "" => Err("what it refers to is empty".to_owned()),
+        value => Ok(value.to_owned()),
+    });
+    value.map_err(|cause| (Some(reference.span().start), cause))
 }
 
 fn read(path: &Path) -> io::Result<String> {

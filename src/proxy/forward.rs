@@ -2,13 +2,13 @@
 
 use super::{
     Proxy,
-    body::rewrite,
+    body::{read_ahead, rewrite},
     links::Origins,
     refusal::{of_error, refusal, too_late},
 };
 use crate::{Body, HoldSlot, OnAdmit, Priority, WaitLimit};
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, header,
+    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, Version, header,
     request::Parts,
     uri::{Authority, PathAndQuery},
 };
@@ -20,10 +20,11 @@ use std::{
     },
     time::Duration,
 };
+use tokio::time::timeout;
 
 static PRIORITY: HeaderName = HeaderName::from_static("x-dvtower-priority");
-static LINK_HEADERS: [HeaderName; 2] =
-    [header::LOCATION, HeaderName::from_static("odata-entityid")];
+static LINK_HEADERS: [HeaderName; 3] =
+    [header::LOCATION, header::CONTENT_LOCATION, HeaderName::from_static("odata-entityid")];
 
 /// These are about one connection. The `Connection` header can name more.
 static HOP_BY_HOP: [HeaderName; 9] = [
@@ -44,18 +45,20 @@ impl Proxy {
     /// Forwards a request. Dropping the future cancels one that is still waiting.
     pub async fn forward(&self, request: Request<Body>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
+        // Clients send a write again if its reply breaks off, and HTTP/1.0 cannot tell that it has.
+        let reads_ahead = !head.method.is_safe() || head.version < Version::HTTP_11;
         let origins = match self.accept(&mut head) {
             Ok(origins) => origins,
             Err((status, cause)) => return refusal(status, cause),
         };
         if head.method.is_safe() {
-            return self.exchange(head, body, &origins).await;
+            return self.exchange(head, body, &origins, reads_ahead).await;
         }
         let was_admitted = Arc::new(AtomicBool::new(false));
         let flag = was_admitted.clone();
         head.extensions.insert(OnAdmit::new(move || flag.store(true, SeqCst)));
         let limit = self.0.write_timeout;
-        let answer = tokio::time::timeout(limit, self.exchange(head, body, &origins)).await;
+        let answer = timeout(limit, self.exchange(head, body, &origins, reads_ahead)).await;
         answer.unwrap_or_else(|_| too_late(was_admitted.load(SeqCst), limit))
     }
 
@@ -91,12 +94,17 @@ impl Proxy {
             StatusCode::BAD_REQUEST,
             "x-dvtower-priority must be interactive, normal or background",
         ))?;
-        let longest =
-            if priority == Priority::Interactive { INTERACTIVE_TIMEOUT } else { Duration::MAX };
-        head.version = http::Version::HTTP_11;
+        let mut wait = self.0.queue_timeout;
+        if priority == Priority::Interactive {
+            wait = wait.min(INTERACTIVE_TIMEOUT);
+        }
+        if !head.method.is_safe() {
+            wait = wait.min(self.0.write_timeout);
+        }
+        head.version = Version::HTTP_11;
         head.extensions.clear();
         head.extensions.insert(priority);
-        head.extensions.insert(WaitLimit::Total(self.0.queue_timeout.min(longest)));
+        head.extensions.insert(WaitLimit::Total(wait));
         head.extensions.insert(HoldSlot);
 
         let headers = &mut head.headers;
@@ -113,7 +121,13 @@ impl Proxy {
         Ok(origins)
     }
 
-    async fn exchange(&self, mut head: Parts, body: Body, origins: &Origins) -> Response<Body> {
+    async fn exchange(
+        &self,
+        mut head: Parts,
+        body: Body,
+        origins: &Origins,
+        reads_ahead: bool,
+    ) -> Response<Body> {
         // A file is the caller's data, whatever its type.
         let is_file = ["/$value", "/%24value"].iter().any(|end| head.uri.path().ends_with(end))
             || head.headers.contains_key("x-ms-file-name");
@@ -138,6 +152,10 @@ impl Proxy {
         }
         let body =
             if is_file { Ok(body) } else { rewrite(&mut head.headers, body, &origins).await };
+        let body = match body {
+            Ok(body) if reads_ahead => read_ahead(body).await,
+            body => body,
+        };
         body.map_or_else(|error| of_error(&error), |body| Response::from_parts(head, body))
     }
 }

@@ -62,12 +62,9 @@ fn a_mistake_is_named_with_its_line_and_without_any_secret() {
         ("{ file =", "{ path =", "line 7: unknown field `path`"),
         (r#"{ file = "secret.txt" }"#, r#""hunter1""#, "line 7: expected { env"),
         (r#"{ file = "secret.txt" }"#, "hunter1", "line 7: "),
-        (
-            r#"file = "secret.txt""#,
-            r#"env = "DVTOWER_TEST_UNSET""#,
-            "line 7: DVTOWER_TEST_UNSET: it is not set",
-        ),
-        ("secret.txt", "missing.txt", "missing.txt: No such file"),
+        (r#"file = "secret.txt""#, r#"env = "hunter2""#, "line 7: the variable is not set"),
+        ("secret.txt", "hunter2", "line 7: the file cannot be read: No such file"),
+        ("contoso.crm", "sandbox.crm", "not for the file's `url`"),
         ("https://", "http://", "line 2: the URL must start with https://"),
         ("client_id = \"1\"", "", "line 5: an identity needs client_id"),
         (
@@ -91,11 +88,11 @@ async fn a_reload_changes_the_identities_or_nothing() {
     let emulator = Emulator::default();
     let (builder, users) = with_users(in_process(&emulator), &emulator, &["a", "b"]);
     let (dataverse, third) = (builder.build().unwrap(), emulator.add_user("c"));
-    let reload = |identities: &[(&str, &dataverse_emulator::AppUser, &str)]| {
+    let reload = async |identities: &[(&str, &dataverse_emulator::AppUser, &str)]| {
         let variable = |(name, user, url): &(&str, &dataverse_emulator::AppUser, &str)| {
             (format!("X_CONNECTION_STRING_{name}"), user.connection_string(url))
         };
-        dataverse.reload(&Config::from_vars("X", identities.iter().map(variable)).unwrap())
+        dataverse.reload(&Config::from_vars("X", identities.iter().map(variable)).unwrap()).await
     };
     let signed_in = async || {
         let identities = dataverse.warm_up().await.unwrap().into_iter();
@@ -105,16 +102,22 @@ async fn a_reload_changes_the_identities_or_nothing() {
         pairs
     };
     let (url, before) = (&*emulator.url(), signed_in().await);
-    assert!(reload(&[("a", &third, url), ("b", &users[1], "https://elsewhere.test")]).is_err());
-    assert!(reload(&[("a", &third, url), ("b", &third, url)]).is_err());
+    assert!(
+        reload(&[("a", &third, url), ("b", &users[1], "https://elsewhere.test")]).await.is_err()
+    );
+    assert!(reload(&[("a", &third, url), ("b", &third, url)]).await.is_err());
+    let wrong = third.connection_string(url).replace(&third.secret(), "wrong");
+    let wrong = Config::from_vars("X", [("X_CONNECTION_STRING_a".to_owned(), wrong)]).unwrap();
+    let error = dataverse.reload(&wrong).await.unwrap_err().to_string();
+    assert!(error.contains("`a`") && error.contains("secret is wrong"), "{error}");
     assert_eq!(signed_in().await, before);
 
-    reload(&[("a", &users[1], url), ("b", &users[0], url)]).unwrap();
+    reload(&[("a", &users[1], url), ("b", &users[0], url)]).await.unwrap();
     assert_eq!(
         signed_in().await,
         [("a".into(), users[1].user_id()), ("b".into(), users[0].user_id())]
     );
-    reload(&[("c", &users[0], url), ("d", &third, url)]).unwrap();
+    reload(&[("c", &users[0], url), ("d", &third, url)]).await.unwrap();
     assert_eq!(
         signed_in().await,
         [("c".into(), users[0].user_id()), ("d".into(), third.user_id())]

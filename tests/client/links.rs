@@ -127,3 +127,12 @@ fn a_line_without_end_is_not_held_in_memory() {
     (0..1000).for_each(|_| links.push(&[b'x'; 1000], &mut out));
     assert!(out.len() > 1_000_000);
 }
+
+#[test]
+fn a_link_with_escaped_slashes_is_rewritten_too() {
+    let input = json!({ "a@odata.bind": format!("{FROM}/api"), "b@odata.bind": "https:\"/" });
+    let escaped = input.to_string().replace('/', "\\/");
+    let out = rewrite("application/json", escaped.as_bytes(), || 1);
+    let expected = json!({ "a@odata.bind": format!("{TO}/api"), "b@odata.bind": "https:\"/" });
+    assert_eq!(serde_json::from_slice::<Value>(&out).unwrap(), expected);
+}

@@ -1,12 +1,15 @@
 use crate::support::*;
+use bytes::Bytes;
 use dataverse_emulator::{Cost, Emulator, Fault, Limit};
 use dataverse_tower::{
-    Body, Builder, Dataverse,
+    Body, Builder, Dataverse, Transport,
     api::{Client, Key},
     proxy::Proxy,
 };
-use futures_util::TryStreamExt;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use http::{Request, Response, request};
+use http_body::Frame;
+use http_body_util::StreamBody;
 use serde_json::{Value, json};
 use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
@@ -250,6 +253,36 @@ async fn a_write_without_an_answer_is_unknown_and_sent_once() {
     rig.emulator.inject(Fault::reset().after_commit());
     assert_own_error(&rig.create("normal").await, 502, "unknown", "outcome unknown");
     assert_eq!(rig.emulator.rows("accounts").len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_whose_streamed_reply_breaks_or_stalls_gets_an_error_and_no_half_reply() {
+    for (stalls, status) in [(false, 502), (true, 504)] {
+        let rig = Rig::new(|builder| builder);
+        let half = move |_| {
+            let end = if stalls {
+                stream::pending().boxed()
+            } else {
+                stream::iter([Err("reset")]).boxed()
+            };
+            let start = stream::iter([Ok(Frame::data(Bytes::from("{")))]);
+            Body::new(StreamBody::new(start.chain(end)))
+        };
+        let halve = move |response: Response<_>| match response.status().as_u16() {
+            204 => response.map(half),
+            _ => response.map(Body::new),
+        };
+        let transport = Transport::new(tower::ServiceExt::<Request<Body>>::map_response(
+            rig.emulator.clone(),
+            halve,
+        ));
+        let builder = in_process(&rig.emulator).transport(transport);
+        let dataverse = with_users(builder, &rig.emulator, &["b"]).0.build().unwrap();
+        let rig = Rig { proxy: Proxy::new(dataverse, "key").unwrap(), ..rig };
+
+        assert_own_error(&rig.create("normal").await, status, "unknown", "outcome unknown");
+        assert_eq!(rig.emulator.rows("accounts").len(), 1);
+    }
 }
 
 #[tokio::test(start_paused = true)]

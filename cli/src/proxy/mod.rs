@@ -86,7 +86,10 @@ async fn serve(options: &Options, telemetry: &Telemetry) -> Result<(), BoxError>
         is_public: !server.is_on_loopback(),
     };
     let (stop, reloading) = (signals::stop()?, sidecar.clone());
-    signals::on_hangup(move || drop(reloading.reload()))?;
+    signals::on_hangup(move || {
+        let sidecar = reloading.clone();
+        tokio::spawn(async move { sidecar.reload().await });
+    })?;
 
     say(format_args!("listening on {}", server.url()));
     if given_key.is_none() {

@@ -3,7 +3,8 @@
 use crate::source::Source;
 use axum::{
     Json, Router,
-    extract::{Request, State, rejection::JsonRejection},
+    body::Bytes,
+    extract::{Request, State},
     http::{StatusCode, header},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
@@ -51,8 +52,8 @@ impl Sidecar {
             .with_state(self)
     }
 
-    pub(super) fn reload(&self) -> Result<(), ConfigError> {
-        let result = self.source.read().and_then(|config| self.dataverse.reload(&config));
+    pub(super) async fn reload(&self) -> Result<(), ConfigError> {
+        let result = async { self.dataverse.reload(&self.source.read()?).await }.await;
         match &result {
             Ok(()) => tracing::info!("the credentials were reloaded"),
             Err(error) => tracing::error!(%error, "the credentials were not reloaded"),
@@ -78,8 +79,9 @@ async fn metrics(State(sidecar): State<Sidecar>) -> Response {
 /// A pause is not ill health: it ends by itself, and a restart would only forget it.
 async fn health(State(sidecar): State<Sidecar>) -> (StatusCode, Json<Value>) {
     let identities = sidecar.dataverse.pool().snapshot().identities;
-    let works =
-        |one: &&IdentitySnapshot| !one.quarantined && one.breaker != Some(BreakerState::Open);
+    let works = |one: &&IdentitySnapshot| {
+        !one.quarantined && !one.store_is_down && one.breaker != Some(BreakerState::Open)
+    };
     let working = identities.iter().filter(works).count();
     let status = if working > 0 { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, Json(json!({ "ok": working > 0, "identities": identities.len(), "working": working })))
@@ -99,8 +101,8 @@ async fn limits(State(sidecar): State<Sidecar>) -> Json<Value> {
     Json(json!({ "waiting": pool.waiting, "identities": identities.collect::<Vec<_>>() }))
 }
 
-async fn set_limits(sidecar: State<Sidecar>, new: Result<Json<Limits>, JsonRejection>) -> Response {
-    match new {
+async fn set_limits(sidecar: State<Sidecar>, body: Bytes) -> Response {
+    match Json::<Limits>::from_bytes(&body) {
         Ok(Json(new)) => {
             sidecar.dataverse.set_concurrency(new.max_concurrency.map(NonZeroUsize::get));
             limits(sidecar).await.into_response()
@@ -110,7 +112,7 @@ async fn set_limits(sidecar: State<Sidecar>, new: Result<Json<Limits>, JsonRejec
 }
 
 async fn reload(sidecar: State<Sidecar>) -> Response {
-    match sidecar.reload() {
+    match sidecar.reload().await {
         Ok(()) => limits(sidecar).await.into_response(),
         Err(error) => refusal(StatusCode::UNPROCESSABLE_ENTITY, &error.to_string()).into_response(),
     }

@@ -18,6 +18,7 @@ use tokio::{
     net::{TcpListener, TcpSocket, lookup_host},
     time::{sleep, timeout},
 };
+use tokio_io_timeout::TimeoutWriter;
 use tokio_rustls::TlsAcceptor;
 use tower::BoxError;
 
@@ -25,6 +26,9 @@ const HANDSHAKE: Duration = Duration::from_secs(10);
 
 /// Off loopback, a connection that sends no request for this long is closed.
 const IDLE: Duration = Duration::from_secs(120);
+
+/// A caller that reads nothing for this long is cut off, since its reply holds a slot.
+const STALL: Duration = Duration::from_secs(60);
 
 /// For each connection. A head, with its URL of up to 32,768 characters, must fit.
 const BUFFER: usize = 96 * 1024;
@@ -116,8 +120,12 @@ struct Connection {
 
 impl Connection {
     async fn serve(self, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
-        let connection =
-            self.http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(self.routes));
+        let mut stream = TimeoutWriter::new(stream);
+        stream.set_timeout(Some(STALL));
+        let connection = self.http.serve_connection(
+            TokioIo::new(Box::pin(stream)),
+            TowerToHyperService::new(self.routes),
+        );
         if let Err(error) = self.watcher.watch(connection).await {
             tracing::debug!(%error, "a connection ended");
         }

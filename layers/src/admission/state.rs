@@ -236,6 +236,7 @@ impl State {
                 paused_for: identity.pause_end().filter(|&end| end > now).map(|end| end - now),
                 breaker: None,
                 quarantined: identity.quarantine_cause(now).is_some(),
+                store_is_down: false,
                 trouble: identity.trouble(now).cloned(),
             };
             gates.iter().for_each(|(_, gate)| gate.describe(identity, &mut snapshot, now));

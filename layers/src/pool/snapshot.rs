@@ -36,6 +36,8 @@ pub struct IdentitySnapshot {
     pub breaker: Option<BreakerState>,
     /// Whether the identity is in quarantine.
     pub quarantined: bool,
+    /// Whether the last change to its shared budget failed.
+    pub store_is_down: bool,
     /// The cause of the quarantine, or else of the latest failure since the last answer.
     pub trouble: Option<Arc<str>>,
 }

@@ -99,16 +99,25 @@ impl Json {
         origins: &Origins,
         out: &mut Vec<u8>,
     ) -> &'a [u8] {
-        let wanted = &origins.from.as_bytes()[self.seen.len()..];
-        let same = wanted.iter().zip(input).take_while(|(a, b)| a.eq_ignore_ascii_case(b)).count();
-        self.seen.extend_from_slice(&input[..same]);
-        if same == wanted.len() {
-            out.extend_from_slice(origins.to.as_bytes());
-            self.state = State::RestOfLink;
-        } else if same < input.len() {
-            out.append(&mut self.seen);
-            self.state = State::RestOfLink;
+        let from = origins.from.as_bytes();
+        let mut matched = self.seen.iter().filter(|&&byte| byte != b'\\').count();
+        for (at, &byte) in input.iter().enumerate() {
+            let is_escaped = self.seen.last() == Some(&b'\\');
+            // Some encoders write `/` as `\/`.
+            let escapes_slash = byte == b'\\' && from[matched] == b'/' && !is_escaped;
+            if !escapes_slash && !byte.eq_ignore_ascii_case(&from[matched]) {
+                out.append(&mut self.seen);
+                self.state = if is_escaped { State::Escape } else { State::RestOfLink };
+                return &input[at..];
+            }
+            self.seen.push(byte);
+            matched += usize::from(!escapes_slash);
+            if matched == from.len() {
+                out.extend_from_slice(origins.to.as_bytes());
+                self.state = State::RestOfLink;
+                return &input[at + 1..];
+            }
         }
-        &input[same..]
+        &[]
     }
 }

@@ -198,6 +198,7 @@ impl Gate for SharedGate {
         let pause_end = link.heard.as_ref().and_then(|heard| heard.pause_end());
         snapshot.paused_for =
             snapshot.paused_for.max(pause_end.filter(|&end| now < end).map(|end| end - now));
+        snapshot.store_is_down = link.failure.is_some();
         snapshot.trouble =
             link.failure.as_ref().map(|failure| failure.cause.clone()).or(snapshot.trouble.take());
     }
