@@ -2,7 +2,7 @@
 
 use super::{Token, TokenError, TokenSource, tokens};
 use crate::{
-    Environment,
+    Environment, Pool,
     classify::{self, Classify, DataverseClassifier, Verdict},
     pool::{IdentityId, Shared},
 };
@@ -11,7 +11,7 @@ use std::{
     sync::{Arc, Weak},
     time::Duration,
 };
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -44,12 +44,26 @@ impl Renewal {
 
     pub(super) async fn run(mut self) {
         let Signer { source, environment, .. } = &*self.signer;
-        self.result = Some(match timeout(PATIENCE, source.fetch(environment)).await {
+        let fetched = loop {
+            let fetched = timeout(PATIENCE, source.fetch(environment)).await;
+            // A pause may have begun meanwhile, and the token may not outlast it.
+            match self.pause_before_check().filter(|_| matches!(fetched, Ok(Ok(_)))) {
+                Some(left) => sleep(left).await,
+                None => break fetched,
+            }
+        };
+        self.result = Some(match fetched {
             Ok(Ok(token)) if self.check => check(token, environment).await,
             Ok(Ok(token)) => Renewed::Fetched(token),
             Ok(Err(error)) => Renewed::Failed(error),
             Err(_) => Renewed::Failed(TokenError::transient("no token came within 30 s")),
         });
+    }
+
+    fn pause_before_check(&self) -> Option<Duration> {
+        let pool = Pool(self.signer.pool.upgrade().filter(|_| self.check)?);
+        let name = pool.0.with(|state| state.identities[self.identity].name.clone());
+        pool.snapshot().identity(&name)?.paused_for
     }
 }
 

@@ -12,6 +12,7 @@ mod limit;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod order;
+mod parsers;
 mod pause;
 mod priority;
 mod retry;

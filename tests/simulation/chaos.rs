@@ -1,0 +1,91 @@
+//! What goes wrong, and when.
+
+use crate::world::{Health, World};
+use dataverse_emulator::{Fault, Limit};
+use dataverse_tower::Credential;
+use fastrand::Rng;
+use std::{
+    ops::Range,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+use tokio::time::sleep;
+
+#[derive(Default)]
+pub(crate) struct Chaos {
+    /// For whom, and from the refused request's arrival to the end of its `Retry-After`.
+    pub(crate) pauses: Arc<Mutex<Vec<(String, Range<Duration>)>>>,
+    /// The workers that were shut down.
+    pub(crate) stopped: Vec<usize>,
+}
+
+pub(crate) async fn run(world: &World, mut rng: Rng) -> Chaos {
+    let mut chaos = Chaos::default();
+    for _ in 0..rng.usize(..25) {
+        sleep(Duration::from_millis(rng.u64(..800))).await;
+        let number = rng.usize(..world.workers.len());
+        let worker = &world.workers[number];
+        match rng.u8(..40) {
+            0..4 => world.emulator.inject(pause(&chaos, &mut rng)),
+            4..26 => world.emulator.inject(fault(&mut rng).times(rng.usize(1..4))),
+            26..28 => rng.choice(&world.users).unwrap().1.revoke_tokens(),
+            28..31 => worker.set_concurrency(world.limit.map(|limit| rng.usize(1..=limit))),
+            31..35 => {
+                let (user, pool) = (&world.visitor, worker.pool());
+                let credential = Credential::client_secret(&user.client_id(), &user.secret());
+                if pool.remove("visitor").is_err() {
+                    pool.add_with_credential("visitor", credential).unwrap();
+                }
+            }
+            35..39 => {
+                let Some(store) = &world.store else { continue };
+                store.set(rng.choice([Health::Down, Health::LosingReplies]).unwrap());
+                sleep(Duration::from_millis(rng.choice([10, 700, 20_000]).unwrap())).await;
+                store.set(Health::Up);
+            }
+            _ => {
+                chaos.stopped.push(number);
+                worker.shutdown().await;
+            }
+        }
+    }
+    chaos
+}
+
+fn pause(chaos: &Chaos, rng: &mut Rng) -> Fault {
+    let (pauses, seconds) = (chaos.pauses.clone(), rng.choice([1, 5, 40, 300]).unwrap());
+    let limit = rng.choice([Limit::Requests, Limit::ExecutionTime, Limit::Concurrency]).unwrap();
+    Fault::throttle(limit, seconds).when(move |call| {
+        // The client may have hung up, and cannot then know of the pause.
+        let is_heard = call.header("x-cancels").is_none() && call.uri.path().ends_with("/accounts");
+        let Some(user) = call.user.clone().filter(|_| is_heard) else { return false };
+        let until = call.arrived + Duration::from_secs(seconds);
+        pauses.lock().unwrap().push((user, call.arrived..until));
+        true
+    })
+}
+
+fn fault(rng: &mut Rng) -> Fault {
+    let gateway = Fault::status(rng.choice([500, 502, 503, 504]).unwrap());
+    match rng.u8(..20) {
+        0 => Fault::throttle(Limit::Requests, rng.u64(..20)),
+        1 => Fault::throttle(Limit::Requests, rng.u64(..20)).in_batch(),
+        2 => Fault::status(429),
+        3 => Fault::error(429, "0x80060308", "Too many concurrent requests for a resource"),
+        4 => Fault::status(401),
+        5 => Fault::error(403, "0x80072560", "The user is not a member of the organization."),
+        6 => Fault::error(400, "0x80040203", "Invalid argument").in_batch(),
+        7 => Fault::deadlock(),
+        8 => Fault::deadlock().in_batch(),
+        9 => gateway,
+        10 | 11 => gateway.after_commit(),
+        12 => gateway.at_token_endpoint(),
+        13 => Fault::refuse_connection(),
+        14 => Fault::reset(),
+        15 | 16 => Fault::reset().after_commit(),
+        17 => Fault::cut_off(),
+        18 => Fault::slow(Duration::from_millis(rng.u64(..20_000))),
+        _ if rng.bool() => Fault::hang(),
+        _ => Fault::hang().after_commit(),
+    }
+}
