@@ -79,6 +79,7 @@ async fn memory_tasks_and_files_stay_flat() {
         builder = builder.connection_string(name, &connection_string);
     }
     let (dataverse, mut rng) = (builder.build().unwrap(), Rng::with_seed(1));
+    dataverse.warm_up().await.unwrap();
     for _ in 0..64 {
         tokio::spawn(call_for_ever(dataverse.clone(), rng.fork()));
     }
@@ -86,7 +87,8 @@ async fn memory_tasks_and_files_stay_flat() {
     let mut minutes = [Peak::default(); 10];
     for peak in &mut minutes {
         for _ in 0..120 {
-            emulator.inject(fault(&mut rng).lasting(Duration::from_secs(5)));
+            // Faults that waited for a victim would meet every probe, and nothing would recover.
+            emulator.inject(fault(&mut rng).lasting(Duration::from_millis(100)));
             sleep(Duration::from_millis(500)).await;
             peak.sample();
         }
