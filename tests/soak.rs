@@ -57,7 +57,9 @@ fn fault(rng: &mut Rng) -> Fault {
         4 => Fault::reset(),
         5 => Fault::reset().after_commit(),
         6 => Fault::cut_off(),
-        _ => Fault::hang(),
+        // Each keeps a slot for the four minutes of an attempt.
+        _ if rng.u8(..20) == 0 => Fault::hang(),
+        _ => Fault::slow(Duration::from_secs(5)),
     }
 }
 

@@ -9,18 +9,20 @@ use std::{
     sync::{Arc, Mutex},
     time::Duration,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 #[derive(Default)]
 pub(crate) struct Chaos {
     /// For whom, and from the refused request's arrival to the end of its `Retry-After`.
     pub(crate) pauses: Arc<Mutex<Vec<(String, Range<Duration>)>>>,
+    /// When the store could not be relied on.
+    pub(crate) outages: Vec<Range<Duration>>,
     /// The workers that were shut down.
     pub(crate) stopped: Vec<usize>,
 }
 
 pub(crate) async fn run(world: &World, mut rng: Rng) -> Chaos {
-    let mut chaos = Chaos::default();
+    let (mut chaos, started) = (Chaos::default(), Instant::now());
     for _ in 0..rng.usize(..25) {
         sleep(Duration::from_millis(rng.u64(..800))).await;
         let number = rng.usize(..world.workers.len());
@@ -39,9 +41,11 @@ pub(crate) async fn run(world: &World, mut rng: Rng) -> Chaos {
             }
             35..39 => {
                 let Some(store) = &world.store else { continue };
+                let began = started.elapsed();
                 store.set(rng.choice([Health::Down, Health::LosingReplies]).unwrap());
                 sleep(Duration::from_millis(rng.choice([10, 700, 20_000]).unwrap())).await;
                 store.set(Health::Up);
+                chaos.outages.push(began..started.elapsed());
             }
             _ => {
                 chaos.stopped.push(number);

@@ -15,6 +15,8 @@ use tokio::time::{sleep, timeout};
 /// A request that left before the refusal reached its worker may arrive this much later.
 const ROUND_TRIP: Duration = Duration::from_millis(60);
 
+const RECONNECTING: Duration = Duration::from_millis(750);
+
 /// An abandoned call keeps its slot for up to ten minutes.
 const LONGEST_HOLD: Duration = Duration::from_secs(11 * 60);
 
@@ -62,7 +64,13 @@ pub(crate) fn no_limit_is_exceeded(world: &World) {
 pub(crate) fn no_pause_is_broken(world: &World, chaos: &Chaos) {
     let calls = world.emulator.calls();
     for (user, pause) in chaos.pauses.lock().unwrap().iter().filter(|(user, _)| user != "visitor") {
-        let quiet = pause.start + ROUND_TRIP..pause.end;
+        let mut quiet = pause.start + ROUND_TRIP..pause.end;
+        // The other workers hear of it only once its worker has reached the store.
+        for outage in &chaos.outages {
+            if (outage.start..outage.end + RECONNECTING + ROUND_TRIP).contains(&quiet.start) {
+                quiet.start = outage.end + RECONNECTING + ROUND_TRIP;
+            }
+        }
         for call in calls.iter().filter(|call| call.is_from(user)) {
             let (uri, at) = (&call.uri, call.arrived);
             // A worker that is signing in has not yet heard of the others' pauses.

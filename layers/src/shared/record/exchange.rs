@@ -28,6 +28,8 @@ pub(in crate::shared) struct Report {
     pub(in crate::shared) wants: [bool; 2],
     pub(in crate::shared) pause: Option<Instant>,
     pub(in crate::shared) outlook: Outlook,
+    /// Its last exchange failed.
+    pub(in crate::shared) was_cut_off: bool,
     /// The record as the worker last saw it, and when it asked for that.
     pub(in crate::shared) copy: Option<(Arc<Record>, Instant)>,
 }
@@ -75,7 +77,7 @@ impl Draft {
         if let Some((copy, asked)) = &report.copy {
             self.recover(report.worker, copy, millis(now - *asked));
         }
-        self.allow_for_outage();
+        self.allow_for_outage(report.was_cut_off);
         let record = &mut self.record;
         record.workers.iter_mut().filter(|w| w.id == report.worker).for_each(|own| {
             if own.seen + HEARTBEAT * 9 / 10 <= record.now {

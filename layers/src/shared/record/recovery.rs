@@ -12,12 +12,14 @@ const RESTORING: Millis = 30_000;
 
 impl Draft {
     /// If nobody has written for a while, it may be the store that was away and not the workers.
-    pub(super) fn allow_for_outage(&mut self) {
+    /// Unless the writer `was_cut_off` itself, that is assumed only once, or rare writers would spare
+    /// a dead worker for ever.
+    pub(super) fn allow_for_outage(&mut self, was_cut_off: bool) {
         let record = &mut self.record;
         let holds_slots = record.workers.iter().any(|worker| !worker.slots.is_empty());
         if holds_slots
             && self.last_change.saturating_add(RECOVERY) < record.now
-            && record.sparing_until <= self.last_change
+            && (was_cut_off || record.sparing_until <= self.last_change)
         {
             record.sparing_until = record.now + RECOVERY;
         }

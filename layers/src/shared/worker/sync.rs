@@ -75,6 +75,7 @@ impl Worker {
             _ => None,
         });
         Some(Report {
+            was_cut_off: link.failure.is_some(),
             worker: self.id,
             settings,
             held: link.grants().map(|grant| grant.slot.clone()).collect(),
