@@ -71,7 +71,7 @@ impl Https {
         let route = Route {
             to_proxy: with_tls(&tls, tcp.clone()),
             direct: tcp,
-            proxies: Arc::new(Matcher::from_env()),
+            proxies: Arc::new(proxies()?),
         };
         let client = Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
@@ -102,6 +102,15 @@ impl Https {
         }
         Ok(roots)
     }
+}
+
+/// `Matcher::from_env` alone would skip a mistyped proxy, and go direct.
+fn proxies() -> Result<Matcher, ConfigError> {
+    for name in ["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "all_proxy"] {
+        let strict = Matcher::builder().all(std::env::var(name).unwrap_or_default()).build_strict();
+        strict.map_err(|_| ConfigError::new(format!("{name} is not the URL of a proxy")))?;
+    }
+    Ok(Matcher::from_env())
 }
 
 fn with_tls<C>(tls: &ClientConfig, connector: C) -> HttpsConnector<C> {

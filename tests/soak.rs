@@ -41,7 +41,7 @@ async fn call_for_ever(dataverse: Dataverse, mut rng: Rng) {
             client.upsert("accounts", id, &json!({ "name": "Contoso" })).await?;
             client.retrieve::<Value>("accounts", id).await
         };
-        let patience = if rng.u8(..100) == 0 { rng.u64(..200) } else { 3000 };
+        let patience = if rng.u8(..100) == 0 { rng.u64(..200) } else { 300_000 };
         if let Ok(Ok(_)) = timeout(Duration::from_millis(patience), work).await {
             SUCCEEDED.fetch_add(1, Relaxed);
         }

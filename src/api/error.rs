@@ -12,6 +12,8 @@ pub(crate) mod codes {
     pub(crate) const DUPLICATE_ID: &str = "0x80040237";
     pub(crate) const NO_SUCH_ID: &str = "0x80040217";
     pub(crate) const NO_SUCH_KEY: &str = "0x80060891";
+    pub(crate) const ENVIRONMENT_DISABLED: &str = "0x8004a104";
+    pub(crate) const ADMINISTRATION_MODE: &str = "0x8004a113";
     pub(crate) const SQL: &str = "0x80044150";
     pub(crate) const SQL_TIMEOUT: &str = "0x80044151";
     pub(crate) const ROLLED_BACK: &str = "0x80040255";

@@ -41,6 +41,7 @@ impl Trouble {
             }
             (_, Some(429), _) => Self::Busy,
             (_, Some(300..=399 | 401), _) => Self::Fatal,
+            (.., Some(codes::ENVIRONMENT_DISABLED | codes::ADMINISTRATION_MODE)) => Self::Fatal,
             (_, Some(413), _) | (.., Some(codes::SQL_TIMEOUT)) => Self::TooLarge,
             (.., Some(codes::ROLLED_BACK)) => Self::Contended,
             (.., Some(codes::SQL)) if is_passing(error) => Self::Contended,

@@ -32,6 +32,9 @@ pub(super) fn diagnose(error: azure_core::Error) -> TokenError {
             None => TokenError::transient(format!("Entra answered AADSTS{code}")),
         };
     }
+    if chain().any(|error| error.to_string().contains("identity has not been assigned")) {
+        return TokenError::permanent("the managed identity is not assigned to this resource");
+    }
     if let Some(transport) = chain().find_map(|error| error.downcast_ref::<crate::Error>()) {
         return TokenError::transient(format!("the token endpoint cannot be reached: {transport}"));
     }

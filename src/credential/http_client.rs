@@ -34,9 +34,10 @@ impl azure::HttpClient for HttpClient {
         let request =
             builder.body(Body::from(body.clone())).with_kind(ErrorKind::DataConversion)?;
 
-        let (head, body) = self.0.send(request).await.with_kind(ErrorKind::Io)?.into_parts();
+        // Not `Io`, which a VM's managed identity retries for 72 s whatever its options say.
+        let (head, body) = self.0.send(request).await.with_kind(ErrorKind::Other)?.into_parts();
         let body = Limited::new(body, LARGEST_RESPONSE).collect().await;
-        let body = body.map_err(|error| Error::new(ErrorKind::Io, error))?.to_bytes();
+        let body = body.map_err(|error| Error::new(ErrorKind::Other, error))?.to_bytes();
         let status = head.status.as_u16().into();
         // A gateway's page would otherwise be reported as malformed JSON, without its status.
         if head.status.is_server_error() && !body.starts_with(b"{") {

@@ -119,7 +119,7 @@ impl RedisStore {
     }
 
     /// An idle connection may have been closed, so one that is dropped gets a second try. That is
-    /// safe: a swap that had worked then meets its own tag.
+    /// safe: a swap that had worked meets its own tag, or else its change is repeated.
     async fn with<T, F>(&self, work: impl Fn(Connection) -> F) -> RedisResult<T>
     where
         F: Future<Output = RedisResult<T>>,

@@ -370,6 +370,29 @@ async fn a_flood_of_rejections_stops_the_job() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_environment_in_administration_mode_stops_the_job_and_rejects_no_row() {
+    let emulator = Emulator::default();
+    let client = typed_on(&emulator, &["a"], |builder| builder);
+    let closed = Fault::error(403, "0x8004A113", "Only administrators can sign in");
+    emulator.inject(closed.when(|call| call.method == "POST").always());
+    let (outcomes, _) = run(job(&client, Mode::Create), (0..300).map(customer)).await;
+    assert_eq!(outcomes.len(), 300);
+    assert!(outcomes.iter().all(|outcome| matches!(outcome.status, Status::NotAttempted(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_elastic_call_that_was_throttled_after_writing_is_read_back_and_not_sent_again() {
+    let emulator = Emulator::default();
+    emulator.add_table(dataverse_emulator::Table::new("new_log", "new_logs").elastic());
+    let client = typed_on(&emulator, &["a"], |builder| builder);
+    let throttled = Fault::error(429, "429", "Request rate is large").after_commit();
+    emulator.inject(throttled.when(|call| call.uri.path().ends_with("Multiple")));
+    let rows = (0..50).map(|number| Row::new(&json!({})).source_key(number));
+    let (_, progress) = run(client.bulk("new_logs", Mode::Create).job_id("log"), rows).await;
+    assert_eq!((progress.written, multiples(&emulator).len()), (50, 1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_job_that_is_stopped_or_shut_down_accounts_for_every_row() {
     for shuts_down in [false, true] {
         let emulator = Emulator::default();

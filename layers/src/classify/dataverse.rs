@@ -59,9 +59,17 @@ fn throttle(reply: &Reply<'_>) -> Throttle {
         0 if !is_search(reply.path) => ThrottleKind::Unspecified,
         _ => ThrottleKind::Operation,
     };
-    let partial = is_multipart(reply.headers);
-    let of_part = || partial.then(|| part_retry_after(reply.body)).flatten();
+    let has_parts = is_multipart(reply.headers);
+    let partial = has_parts || is_for_some_rows(reply, kind);
+    let of_part = || has_parts.then(|| part_retry_after(reply.body)).flatten();
     Throttle { kind, retry_after: retry_after(reply.headers).or_else(of_part), partial }
+}
+
+/// An elastic table's back end throttles a bulk message row by row, with the code `429`.
+fn is_for_some_rows(reply: &Reply<'_>, kind: ThrottleKind) -> bool {
+    let says = |text| String::from_utf8_lossy(reply.body).contains(text);
+    reply.path.ends_with("Multiple")
+        && (kind == ThrottleKind::Operation || says("BulkApiErrorDetails") || says("\"429\""))
 }
 
 /// Search has a limit of its own, of one request a second.

@@ -26,7 +26,7 @@ pub type Change = Box<dyn FnMut(Option<&[u8]>, SystemTime) -> Option<Vec<u8>> + 
 /// is dropped.
 pub trait Store: Send + Sync + 'static {
     /// Applies `change` as if no other ran at the same time. It may be called again after a
-    /// conflict, and its last call is the one that counts.
+    /// conflict or a lost reply, and its last call is the one that counts.
     ///
     /// The time comes from one clock for all workers, read no earlier than the record.
     fn update(&self, scope: Scope, change: Change) -> StoreFuture<'_, ()>;

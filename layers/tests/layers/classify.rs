@@ -80,6 +80,13 @@ async fn replies_are_read_by_status_and_code_and_handed_on_intact() {
         assert_eq!(body.bytes().await.unwrap(), text);
     }
     assert_eq!(classify("/api/search/v1.0/query", reply(429, "")).await.0, throttled(Operation));
+
+    for (code, is_partial) in [("429", true), ("0x80071151", true), ("0x80072322", false)] {
+        let reply = reply(429, format!(r#"{{"error":{{"code":"{code}"}}}}"#));
+        let verdict =
+            classify("/api/data/v9.2/a/Microsoft.Dynamics.CRM.CreateMultiple", reply).await.0;
+        assert!(matches!(verdict, Throttled(throttle) if throttle.partial == is_partial), "{code}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

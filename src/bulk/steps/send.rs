@@ -67,6 +67,10 @@ impl Task {
                     row.doubt = Some(Doubt { error: error.clone(), until: call.at, checks: 0 });
                     next.add(Step::Check, row);
                 }
+                (None, Trouble::Busy) if is_partial => {
+                    row.doubt = Some(Doubt { error: error.clone(), until: call.at, checks: 0 });
+                    self.try_again(row, Step::Check, &error, call, &mut next);
+                }
                 (None, Trouble::Refused) if is_clash && row.finding.is_none() => {
                     next.add(Step::Check, row)
                 }
