@@ -1,7 +1,7 @@
 //! The stack over real sockets, under faults, for ten minutes.
 #![cfg(target_os = "linux")]
 
-use dataverse_emulator::{Emulator, Fault, Limit, Profile};
+use dataverse_emulator::{Emulator, Fault, Profile};
 use dataverse_tower::{BatchLayer, Dataverse, shared::SharedBudget, store::SqliteStore};
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -50,7 +50,8 @@ async fn call_for_ever(dataverse: Dataverse, mut rng: Rng) {
 
 fn fault(rng: &mut Rng) -> Fault {
     match rng.u8(..8) {
-        0 => Fault::throttle(Limit::Requests, 1),
+        // No code, since one of a limit would teach the workers a budget that is not there.
+        0 => Fault::status(429).header("retry-after", "1"),
         1 => Fault::status(401),
         2 => Fault::status(503).after_commit(),
         3 => Fault::status(503).at_token_endpoint(),

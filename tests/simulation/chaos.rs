@@ -11,10 +11,12 @@ use std::{
 };
 use tokio::time::{Instant, sleep};
 
+/// For whom, and from the refused request's arrival to the end of its `Retry-After`.
+type Pause = (String, Range<Duration>);
+
 #[derive(Default)]
 pub(crate) struct Chaos {
-    /// For whom, and from the refused request's arrival to the end of its `Retry-After`.
-    pub(crate) pauses: Arc<Mutex<Vec<(String, Range<Duration>)>>>,
+    pub(crate) pauses: Arc<Mutex<Vec<Pause>>>,
     /// When the store could not be relied on.
     pub(crate) outages: Vec<Range<Duration>>,
     /// The workers that were shut down.

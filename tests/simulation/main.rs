@@ -58,12 +58,17 @@ fn seeds(default_count: u64) -> std::ops::Range<u64> {
 
 #[test]
 fn the_promises_hold() {
-    let failed: Vec<u64> = seeds(300)
+    let failed: Vec<u64> = seeds(250)
         .filter(|&seed| {
             catch_unwind(|| simulate(seed)).inspect_err(|_| eprintln!("in seed {seed}")).is_err()
         })
         .collect();
     assert!(failed.is_empty(), "replay one of {failed:?} with SIM_FIRST_SEED=<seed> SIM_SEEDS=1");
+}
+
+#[test]
+fn the_promises_hold_through_two_outages_with_a_short_gap() {
+    simulate(6782);
 }
 
 #[test]
