@@ -18,7 +18,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Gets the most work through Microsoft Dataverse's per-user limits.
 ///
-/// Identities come from DATAVERSE_CONNECTION_STRING and DATAVERSE_CONNECTION_STRING_<NAME>, or from
+/// Identities come from DATAVERSE_CONNECTION_STRING and DATAVERSE_CONNECTION_STRING_*, or from
 /// --config.
 #[derive(Parser)]
 #[command(name = "dvtower", version)]
