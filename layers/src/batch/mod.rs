@@ -68,7 +68,7 @@ mod shape;
 pub(crate) use seat::Seat;
 pub use service::{Batch, ResponseFuture};
 
-use crate::Body;
+use crate::{Body, Transport};
 use bytes::Bytes;
 use costs::Costs;
 use http::{Request, Response};
@@ -127,7 +127,8 @@ where
     type Service = Batch<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Batch::new(inner, self.costs.clone())
+        let transport = Transport::from_unsync(inner.clone());
+        Batch::new(inner, seat::Route { transport, costs: self.costs.clone() })
     }
 }
 

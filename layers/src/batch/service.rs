@@ -1,12 +1,8 @@
-use super::{
-    costs::Costs,
-    seat::{Outcome, Route, Seat},
-};
-use crate::{Body, Error, Receipt, Ticket, Transport};
+use super::seat::{Outcome, Route, Seat};
+use crate::{Body, Error, Receipt, Ticket};
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body as _;
-use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 use std::{
     fmt,
@@ -28,16 +24,8 @@ pub struct Batch<S> {
 }
 
 impl<S> Batch<S> {
-    pub(super) fn new<ResBody>(inner: S, costs: Arc<Mutex<Costs>>) -> Self
-    where
-        S: Service<Request<Body>, Response = Response<ResBody>> + Clone + Send + 'static,
-        S::Future: Send,
-        S::Error: Into<BoxError>,
-        ResBody: http_body::Body<Data = Bytes> + Send + 'static,
-        ResBody::Error: Into<BoxError>,
-    {
-        let transport = Transport::from_unsync(inner.clone());
-        Self { inner, route: Arc::new(Route { transport, costs }) }
+    pub(super) fn new(inner: S, route: Route) -> Self {
+        Self { inner, route: Arc::new(route) }
     }
 }
 
