@@ -4,7 +4,7 @@ use dataverse_tower::{
     store,
 };
 use serde_json::{Value, json};
-use std::{fmt::Write, path::Path};
+use std::fmt::Write;
 use tower::BoxError;
 
 #[derive(clap::Args)]
@@ -55,9 +55,8 @@ fn parse_limit(text: &str) -> Result<Limit, &'static str> {
 pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     let url = options.shared.as_deref().ok_or("give --shared URL, or DATAVERSE_SHARED_BUDGET")?;
     // Opening it would make the file.
-    if let Some(path) = url.trim().strip_prefix("sqlite:")
-        && !Path::new(path.strip_prefix("//").unwrap_or(path)).exists()
-    {
+    if let Some(path) = store::sqlite_path(url).filter(|path| !path.exists()) {
+        let path = path.display();
         return Err(format!("there is no store at {path}; the first worker makes it").into());
     }
     let operator = Operator::new(store::open(url)?);

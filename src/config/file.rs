@@ -1,7 +1,7 @@
 //! Reads a [`Config`] from a TOML file.
 
 use super::Config;
-use crate::{ConfigError, ConnectionString, Origin};
+use crate::{ConfigError, ConnectionString, Origin, store};
 use serde::Deserialize;
 use std::{
     collections::BTreeMap,
@@ -139,9 +139,9 @@ fn parse(text: &str, folder: &Path) -> Result<Config, Mistake> {
                 resolve(&Spanned::new(span, reference), folder)?
             }
         };
-        let path = url
-            .strip_prefix("sqlite:")
-            .filter(|path| !path.is_empty() && !path.starts_with(['/', ':']));
+        // What is no file's name is left for the store to refuse.
+        let path =
+            store::sqlite_path(&url).filter(|path| !matches!(path.to_str(), Some("" | ":memory:")));
         config.shared_budget =
             Some(path.map(|path| format!("sqlite:{}", folder.join(path).display())).unwrap_or(url));
     }

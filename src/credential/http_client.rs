@@ -31,6 +31,7 @@ impl azure::HttpClient for HttpClient {
         for (name, value) in request.headers().iter() {
             builder = builder.header(name.as_str(), value.as_str());
         }
+        let is_get = request.method() == azure::Method::Get;
         let request =
             builder.body(Body::from(body.clone())).with_kind(ErrorKind::DataConversion)?;
 
@@ -39,8 +40,11 @@ impl azure::HttpClient for HttpClient {
         let body = Limited::new(body, LARGEST_RESPONSE).collect().await;
         let body = body.map_err(|error| Error::new(ErrorKind::Other, error))?.to_bytes();
         let status = head.status.as_u16().into();
-        // A gateway's page would otherwise be reported as malformed JSON, without its status.
-        if head.status.is_server_error() && !body.starts_with(b"{") {
+        // A gateway's page would be reported as malformed JSON, without its status. A managed
+        // identity, the one credential that GETs its token, would retry for those 72 s.
+        let is_page = head.status.is_server_error() && !body.starts_with(b"{");
+        let is_retried = is_get && matches!(head.status.as_u16(), 404 | 410 | 429 | 500..);
+        if is_page || is_retried {
             return Err(
                 ErrorKind::HttpResponse { status, error_code: None, raw_response: None }.into()
             );

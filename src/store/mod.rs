@@ -22,22 +22,25 @@ pub use redis::RedisStore;
 pub use sqlite::SqliteStore;
 
 use crate::{ConfigError, shared::Store};
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 /// The store at `sqlite:PATH`, `redis://…`, `rediss://…`, or either of those with `+cluster` added
 /// to its scheme. Nothing is opened until it is used.
 pub fn open(url: &str) -> Result<Arc<dyn Store>, ConfigError> {
-    let url = url.trim();
-    match url.split_once(':') {
+    match sqlite_path(url) {
         #[cfg(feature = "sqlite")]
-        Some(("sqlite", path)) => {
-            Ok(Arc::new(SqliteStore::new(path.strip_prefix("//").unwrap_or(path))?))
-        }
+        Some(path) => Ok(Arc::new(SqliteStore::new(path)?)),
         #[cfg(feature = "redis")]
-        Some((scheme, _)) if scheme.starts_with("redis") => Ok(Arc::new(RedisStore::new(url)?)),
+        None if url.trim().starts_with("redis") => Ok(Arc::new(RedisStore::new(url.trim())?)),
         // The URL is not echoed, since it can hold a password.
         _ => Err(ConfigError::new(
             "a store must be sqlite:PATH or redis://HOST, and needs the feature of that name",
         )),
     }
+}
+
+/// The file that `url` names, if it is that of an SQLite store.
+pub fn sqlite_path(url: &str) -> Option<&Path> {
+    let path = url.trim().strip_prefix("sqlite:")?;
+    Some(Path::new(path.strip_prefix("//").unwrap_or(path)))
 }

@@ -2,7 +2,7 @@
 //! process, whose variables point only at loopback.
 
 use crate::support::*;
-use dataverse_emulator::{Emulator, Server};
+use dataverse_emulator::{Emulator, Fault, Server};
 use dataverse_tower::{Credential, Dataverse};
 use std::{env, net::SocketAddr, path::Path};
 use tokio::{
@@ -107,4 +107,30 @@ async fn a_managed_identity_asks_its_endpoint_and_never_a_proxy() {
     run_child(&server, &vars).await;
     assert_eq!(emulator.rows("accounts")[0]["_createdby_value"], user.user_id());
     assert!(heads.try_recv().is_err());
+}
+
+#[tokio::test]
+async fn a_managed_identity_that_is_refused_says_why() {
+    if env::var_os(IN_CHILD).is_some() {
+        assert!(env::var("IDENTITY_ENDPOINT").unwrap().starts_with("http://127.0.0.1:"));
+        assert!(env::var_os("IDENTITY_HEADER").is_some());
+        let builder = Dataverse::builder().url(&env::var("URL").unwrap());
+        let dataverse = builder.identity("a", Credential::managed_identity(None)).build().unwrap();
+        let error = dataverse.warm_up().await.unwrap_err().to_string();
+        return assert!(error.contains(&env::var("CAUSE").unwrap()), "{error}");
+    }
+    for (status, cause) in [(400, "is not assigned to this resource"), (410, "answered 410")] {
+        let emulator = Emulator::default();
+        let (server, endpoint) =
+            (emulator.serve_https().await.unwrap(), emulator.serve_http().await.unwrap());
+        let fault = Fault::status(status).body("application/json", "{}");
+        emulator.inject(fault.at_token_endpoint().always());
+        let vars = [
+            ("IDENTITY_ENDPOINT", format!("{}/msi/token", endpoint.url())),
+            ("IDENTITY_HEADER", emulator.tenant_id()),
+            ("URL", server.url().to_owned()),
+            ("CAUSE", cause.to_owned()),
+        ];
+        run_child(&server, &vars).await;
+    }
 }

@@ -55,3 +55,28 @@ async fn an_unconfirmed_write_is_listed_until_it_is_resolved() {
         !run(&mut site.command(&format!("budget --shared sqlite:budget.db {resolve}"))).await.0
     );
 }
+
+#[tokio::test]
+async fn a_mistyped_store_is_named_and_not_made() {
+    let site = Site::start(Profile::sandbox(), 1).await;
+    let (ok, text) = run(&mut site.command("budget --shared sqlite:bugdet.db")).await;
+    assert!(!ok && text.contains("there is no store at bugdet.db"), "{text}");
+    assert!(!site.path("bugdet.db").exists());
+}
+
+#[tokio::test]
+async fn a_sidecar_is_unhealthy_while_its_store_is_down() {
+    let site = Site::start(Profile::sandbox(), 1).await;
+    std::fs::create_dir(site.path("store")).unwrap();
+    let proxy = site.proxy("--shared sqlite:store/budget.db").await;
+    let health = async || proxy.request("GET", "/healthz").send().await.unwrap().status();
+    assert_eq!((proxy.create().await.status().as_u16(), health().await.as_u16()), (204, 200));
+
+    std::fs::rename(site.path("store"), site.path("away")).unwrap();
+    let outage = async {
+        until(async || health().await == 503).await;
+        std::fs::rename(site.path("away"), site.path("store")).unwrap();
+    };
+    assert_eq!(tokio::join!(proxy.create(), outage).0.status(), 204);
+    assert_eq!(health().await, 200);
+}

@@ -78,3 +78,11 @@ async fn the_variables_that_emulate_prints_work() {
         run(tokio::process::Command::new("/bin/sh").env_clear().args(["-c", &script])).await;
     assert!(ok && text.matches(": ok").count() == 3, "{text}");
 }
+
+#[tokio::test]
+async fn a_mistyped_proxy_is_refused_and_not_bypassed() {
+    let site = Site::start(Profile::sandbox(), 1).await;
+    let (ok, text) = run(site.command("check").env("HTTPS_PROXY", "http://127.0.0.1 :1")).await;
+    assert!(!ok && text.contains("HTTPS_PROXY is not the URL of a proxy"), "{text}");
+    assert_eq!(site.server.connections(), 0);
+}

@@ -241,6 +241,11 @@ async fn a_request_that_is_refused_for_ever_gets_64_attempts() {
     rig.emulator.inject(Fault::throttle(Limit::Requests, 1).always());
     assert_eq!(status(&rig.stack(4), create()).await, 429);
     assert_eq!(rig.calls().len(), 64);
+
+    let below = rig.without_retry(balancer(), &ConcurrencyLimitLayer::new(&rig.pool, 4));
+    let client = Transport::new(ThrottleRetryLayer::new().max_throttles(2).layer(below));
+    assert_eq!(status(&client, create()).await, 429);
+    assert_eq!(rig.calls().len(), 64 + 2);
 }
 
 #[tokio::test(start_paused = true)]
