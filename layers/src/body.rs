@@ -47,17 +47,15 @@ impl Body {
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<BoxError>,
     {
-        if body.is_end_stream() {
-            return Self::empty();
-        }
         let mut body = Some(body);
         if let Some(ours) = (&mut body as &mut dyn Any).downcast_mut::<Option<Self>>() {
             return ours.take().unwrap_or_default();
         }
-        let mut wrapped = Self::empty();
-        wrapped.rest_mut().stream =
-            body.map(|body| Mutex::new(body.map_err(Into::into).boxed_unsync()));
-        wrapped
+        let rest = body.filter(|body| !body.is_end_stream()).map(|body| {
+            let stream = Some(Mutex::new(body.map_err(Into::into).boxed_unsync()));
+            Box::new(Rest { stream, ..Rest::default() })
+        });
+        Self { prefix: Bytes::new(), rest }
     }
 
     /// A body of no bytes.

@@ -1,6 +1,7 @@
 //! What a caller can say about one request, by putting a value in its extensions.
 
 use parking_lot::Mutex;
+use smol_str::SmolStr;
 use std::{borrow::Cow, fmt, hash::Hash, sync::Arc, time::Duration};
 
 /// How urgent a request is. A request without one is `Normal`.
@@ -120,12 +121,12 @@ impl Operation {
 
 /// Sends a request as one identity, and waits for that one if it is paused or full.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pinned(pub(crate) Arc<str>);
+pub struct Pinned(pub(crate) SmolStr);
 
 impl Pinned {
     /// Pins to the identity of this name.
-    pub fn to(identity: impl Into<Arc<str>>) -> Self {
-        Self(identity.into())
+    pub fn to(identity: impl AsRef<str>) -> Self {
+        Self(SmolStr::new(identity))
     }
 }
 
@@ -138,7 +139,7 @@ pub struct Lease(Arc<Mutex<Tenure>>);
 
 #[derive(Debug, Default)]
 struct Tenure {
-    identity: Option<Arc<str>>,
+    identity: Option<SmolStr>,
     attempts_in_flight: usize,
     settled: bool,
 }
@@ -151,10 +152,14 @@ impl Lease {
 
     /// The name of the identity that the lease is on.
     pub fn identity(&self) -> Option<Arc<str>> {
+        self.name().map(Into::into)
+    }
+
+    pub(crate) fn name(&self) -> Option<SmolStr> {
         self.0.lock().identity.clone()
     }
 
-    pub(crate) fn begin_attempt(&self, identity: &Arc<str>) {
+    pub(crate) fn begin_attempt(&self, identity: &SmolStr) {
         let mut tenure = self.0.lock();
         tenure.identity.get_or_insert_with(|| identity.clone());
         tenure.attempts_in_flight += 1;

@@ -16,7 +16,7 @@ pub(crate) trait Observe: Send + Sync {
 
 #[cfg_attr(not(feature = "metrics"), expect(dead_code))]
 pub(crate) struct Observation<'a> {
-    pub(crate) identity: Option<&'a Arc<str>>,
+    pub(crate) identity: Option<&'a str>,
     /// `None` if the stack has no queue.
     pub(crate) waited: Option<Duration>,
     /// `None` if the request was refused before sending.

@@ -1,6 +1,7 @@
 use crate::{Error, Pool, WaitLimit, admission::CallId, classify::Verdict};
 use http::{HeaderValue, Response};
-use std::{fmt, sync::Arc, time::Duration};
+use smol_str::SmolStr;
+use std::{fmt, time::Duration};
 
 /// How a call was served. It is in the extensions of every response, and in [`Error::receipt`].
 ///
@@ -13,7 +14,7 @@ use std::{fmt, sync::Arc, time::Duration};
 /// ```
 #[derive(Clone)]
 pub struct Receipt {
-    pub(crate) identity: Option<Arc<str>>,
+    pub(crate) identity: Option<SmolStr>,
     pub(crate) attempts: u32,
     pub(crate) waited: Duration,
     pub(crate) ids: Option<Box<Ids>>,

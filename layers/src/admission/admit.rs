@@ -44,10 +44,10 @@ pin_project! {
 
 pin_project! {
     #[project = StepProj]
-    #[project_replace = StepOwned]
+
     enum Step<S, B, F> {
         // `service` has been polled ready.
-        Queued { service: S, request: Request<B>, alarm: Alarm },
+        Queued { service: S, request: Option<Box<Request<B>>>, alarm: Alarm },
         Sent { #[pin] response: F, span: Span, watch: Watch },
         Classifying { classified: BoxFuture<Classified> },
         HeldBack { result: BoxFuture<Result<Response<Body>, Error>> },
@@ -60,6 +60,7 @@ struct Trip {
     claim: Claim,
     target: Option<PathAndQuery>,
     observer: Option<Observer>,
+    has_hook: bool,
     hold_slot: bool,
     read_parts: bool,
     hold_reply_for: Option<oneshot::Receiver<()>>,
@@ -71,6 +72,8 @@ where
 {
     #[inline]
     pub(crate) fn new(queue: Handle<QueueHandle>, service: S, request: Request<B>) -> Self {
+        // Boxed in place, so that the layers above move a small future.
+        let request = Box::write(Box::new_uninit(), request);
         let observer = request.extensions().get::<Observer>().cloned();
         if let Some(observer) = &observer {
             observer.0.entering(&queue.pool);
@@ -80,11 +83,15 @@ where
             claim: reserved.unwrap_or_else(|| Claim::new(queue)),
             target: request.uri().path_and_query().cloned(),
             observer,
+            has_hook: request.extensions().get::<OnAdmit>().is_some(),
             hold_slot: request.extensions().get::<HoldSlot>().is_some(),
             read_parts: request.extensions().get::<ReadParts>().is_some(),
             hold_reply_for: None,
         };
-        Self { step: Step::Queued { service, request, alarm: Alarm::default() }, trip }
+        Self {
+            step: Step::Queued { service, request: Some(request), alarm: Alarm::default() },
+            trip,
+        }
     }
 }
 
@@ -102,7 +109,8 @@ where
         let trip = this.trip;
         loop {
             match this.step.as_mut().project() {
-                StepProj::Queued { request, alarm, .. } => {
+                StepProj::Queued { service, request: slot, alarm } => {
+                    let request = slot.as_mut().expect("polled after a panic");
                     let admitted = match request.extensions().get::<Ticket>() {
                         None => ready!(trip.claim.poll_admitted(request, alarm, cx)),
                         Some(_) => Err(Error::misconfigured(ADMITTED_TWICE)),
@@ -114,14 +122,13 @@ where
                             return Poll::Ready(Err(trip.fail(error, None)));
                         }
                     };
-                    if let StepOwned::Queued { mut service, request, .. } =
-                        this.step.as_mut().project_replace(Step::Done)
-                    {
+                    if trip.has_hook {
                         request.extensions().get().map(OnAdmit::call);
-                        let response = {
-                            let _entered = span.enter();
-                            service.call(request)
-                        };
+                    }
+                    if let Some(request) = slot.take() {
+                        let entered = span.enter();
+                        let response = service.call(*request);
+                        drop(entered);
                         this.step.set(Step::Sent { response, span, watch });
                     }
                 }
@@ -248,7 +255,7 @@ impl Trip {
 
         if let Some(observer) = &self.observer {
             observer.0.attempted(Observation {
-                identity: identity.as_ref(),
+                identity: identity.as_deref(),
                 waited: Some(account.waited),
                 attempt: verdict.zip(took),
             });

@@ -59,12 +59,10 @@ impl State {
         }
 
         // With no time to wait, a batch that loses its slot lets its passengers go back.
-        let terms = Terms {
-            priority,
-            wait_limit: Some(WaitLimit::Total(Duration::ZERO)),
-            pinned: self.calls[key].terms.pinned.clone(),
-            ..Terms::default()
-        };
+        let mut terms = Terms::default();
+        terms.priority = priority;
+        terms.wait_limit = Some(WaitLimit::Total(Duration::ZERO));
+        terms.pinned = self.calls[key].terms.pinned.clone();
         let batch = self.insert_call(queue.key, terms);
         self.calls[batch.0].stage = mem::replace(&mut self.calls[key].stage, Stage::Idle);
         if let Stage::Admitted(slot, _) = &mut self.calls[batch.0].stage {
@@ -90,7 +88,7 @@ impl State {
         Some(Passenger {
             seat,
             call: call.id(),
-            wait_limit: call.wait_limit,
+            wait_limit: call.wait_limit(&self.queues[call.queue].settings),
             waited: self.cx.now - call.entered,
             may_have_run: false,
             pool: pool.clone(),

@@ -4,11 +4,17 @@ use super::{
     Attempt,
     gate::GateSet,
     line::{LaneKey, Place},
-    queue::QueueKey,
+    queue::{QueueKey, Settings},
 };
 use crate::{Error, FairnessKey, Lease, Pinned, Priority, WaitLimit, batch::Seat, clock::after};
 use http::Extensions;
-use std::{sync::Arc, task::Waker, time::Duration};
+use smol_str::SmolStr;
+use std::{
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    task::Waker,
+    time::Duration,
+};
 use tokio::time::Instant;
 
 /// Orders calls by arrival.
@@ -25,7 +31,7 @@ pub(crate) struct Replay {
     pub(crate) waited: Duration,
     /// A request that was refused goes ahead of those that came after it.
     pub(crate) keeps_place: bool,
-    pub(crate) avoid: Option<Arc<str>>,
+    pub(crate) avoid: Option<SmolStr>,
     /// How likely the request is to be what makes calls fail: one for each batch lost with it.
     pub(crate) suspicion: u8,
 }
@@ -35,15 +41,18 @@ impl Replay {
     pub(crate) const GUILTY: u8 = 2;
 }
 
-/// What a request asks of admission.
+/// What a request asks of admission. Boxed, since threads pass each [`Call`] between them.
 #[derive(Default)]
-pub(super) struct Terms {
+pub(super) struct Terms(Option<Box<Stated>>);
+
+#[derive(Default)]
+pub(super) struct Stated {
     pub(super) priority: Priority,
     pub(super) wait_limit: Option<WaitLimit>,
     pub(super) fairness: Option<FairnessKey>,
-    pub(super) pinned: Option<Arc<str>>,
+    pub(super) pinned: Option<SmolStr>,
     pub(super) lease: Option<Lease>,
-    pub(super) replay: Option<Box<Replay>>,
+    pub(super) replay: Option<Replay>,
     pub(super) seat: Option<Arc<Seat>>,
 }
 
@@ -53,15 +62,43 @@ impl Terms {
         if extensions.is_empty() {
             return Self::default();
         }
-        Self {
+        Self(Some(Box::new(Stated {
             priority: extensions.get().copied().unwrap_or_default(),
             wait_limit: extensions.get().copied(),
             fairness: extensions.get().copied(),
             pinned: extensions.get::<Pinned>().map(|pinned| pinned.0.clone()),
             lease: extensions.get().cloned(),
-            replay: extensions.get().cloned().map(Box::new),
+            replay: extensions.get().cloned(),
             seat: extensions.get().cloned(),
-        }
+        })))
+    }
+
+    pub(super) fn into_seat(self) -> Option<Arc<Seat>> {
+        self.0?.seat
+    }
+}
+
+impl Deref for Terms {
+    type Target = Stated;
+
+    #[inline]
+    fn deref(&self) -> &Stated {
+        static NONE: Stated = Stated {
+            priority: Priority::Normal,
+            wait_limit: None,
+            fairness: None,
+            pinned: None,
+            lease: None,
+            replay: None,
+            seat: None,
+        };
+        self.0.as_deref().unwrap_or(&NONE)
+    }
+}
+
+impl DerefMut for Terms {
+    fn deref_mut(&mut self) -> &mut Stated {
+        self.0.get_or_insert_default()
     }
 }
 
@@ -70,7 +107,6 @@ pub(super) struct Call {
     pub(super) entry: CallId,
     pub(super) queue: QueueKey,
     pub(super) entered: Instant,
-    pub(super) wait_limit: WaitLimit,
     pub(super) terms: Terms,
     /// Its place in line, once it has had one.
     pub(super) place: Option<Place>,
@@ -122,8 +158,13 @@ impl Call {
         self.terms.replay.as_ref().map_or(self.entered, |replay| replay.since)
     }
 
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        let WaitLimit::Total(limit) = self.wait_limit else { return None };
+    pub(super) fn wait_limit(&self, settings: &Settings) -> WaitLimit {
+        (self.terms.wait_limit.or(settings.wait_limit))
+            .unwrap_or_else(|| WaitLimit::default_for(self.terms.priority))
+    }
+
+    pub(super) fn deadline(&self, settings: &Settings) -> Option<Instant> {
+        let WaitLimit::Total(limit) = self.wait_limit(settings) else { return None };
         let waited = self.terms.replay.as_ref().map_or(Duration::ZERO, |replay| replay.waited);
         Some(after(self.entered, limit.saturating_sub(waited)))
     }

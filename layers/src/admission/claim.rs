@@ -7,12 +7,13 @@ use super::{
     gate::GateSet,
     state::{Account, Asker, Ending, Pass, SENT_TWICE, Standing},
 };
-use crate::{Error, Pool, classify::Verdict, handle::Handle, pool::IdentityId};
+use crate::{Error, Pool, classify::Verdict, handle::Handle, pool::PoolId};
 use http::{HeaderValue, Request, header};
+use smol_str::SmolStr;
 use std::{
     fmt,
     pin::Pin,
-    sync::{Arc, OnceLock},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Poll, Waker, ready},
 };
 use tokio::time::{Instant, Sleep};
@@ -50,18 +51,15 @@ impl Claim {
             let enter = || state.enter(queue.key, terms.take().unwrap_or_default());
             Some(entry.get_or_insert_with(enter).0)
         }))?;
-        let span = tracing::debug_span!(
-            "dataverse.attempt",
-            identity = &*name_of(&queue.pool, pass.identity)
-        );
+        let span = tracing::debug_span!("dataverse.attempt", identity = &*pass.identity);
         request.extensions_mut().insert(Ticket {
-            queue: queue.clone(),
+            pool: queue.pool.0.id,
             entry: entry.unwrap_or_default(),
             identity: pass.identity,
             gates: pass.gates,
             token: pass.token,
             authorized: false,
-            name: OnceLock::new(),
+            is_read: AtomicBool::new(false),
         });
         Poll::Ready(Ok((span, Watch { not_before: pass.timeout, waker: None })))
     }
@@ -136,30 +134,27 @@ impl Drop for Claim {
 /// });
 /// ```
 pub struct Ticket {
-    queue: Handle<QueueHandle>,
+    pool: PoolId,
     entry: (CallKey, CallId),
-    identity: IdentityId,
+    identity: SmolStr,
     gates: GateSet,
     token: Option<HeaderValue>,
     /// The token is in the request's headers, and must be replaced if the identity changes.
     authorized: bool,
-    /// Looked up on demand. Some layer then acts on the identity, so it can no longer change.
-    name: OnceLock<Arc<str>>,
+    /// Some layer has read the identity, and acts on it, so it can no longer change.
+    is_read: AtomicBool,
 }
 
 impl Ticket {
     /// The name of the identity that the request must be sent as.
     pub fn identity(&self) -> &str {
-        self.name.get_or_init(|| name_of(self.pool(), self.identity))
-    }
-
-    pub(crate) fn pool(&self) -> &Pool {
-        &self.queue.pool
+        self.is_read.store(true, Relaxed);
+        &self.identity
     }
 
     /// The identity's token, to be put in the request's headers.
     #[inline]
-    pub(crate) fn take_token(&mut self) -> Option<HeaderValue> {
+    pub(super) fn take_token(&mut self) -> Option<HeaderValue> {
         self.authorized = true;
         self.token.take()
     }
@@ -171,7 +166,7 @@ impl Ticket {
 
     #[inline]
     fn is_for_pool_of(&self, gate: &GateHandle) -> bool {
-        Arc::ptr_eq(&self.queue.pool.0, &gate.pool.0)
+        self.pool == gate.pool.0.id
     }
 
     /// Has the ticket's queue heed `gate` from now on, and waits for a ticket that covers it.
@@ -186,7 +181,7 @@ impl Ticket {
             ));
         }
         let (key, id) = self.entry;
-        let mut keep_identity = Some(self.name.get().is_some());
+        let mut keep_identity = Some(*self.is_read.get_mut());
         let mut alarm = Alarm::default();
         let asker = Asker { intent: Intent::of(request), queue: None };
         let pass = std::future::poll_fn(|cx| {
@@ -208,29 +203,23 @@ impl Ticket {
 impl Clone for Ticket {
     fn clone(&self) -> Self {
         // Whoever has the copy may read the identity there.
-        self.identity();
+        self.is_read.store(true, Relaxed);
         Self {
-            queue: self.queue.clone(),
+            pool: self.pool,
             entry: self.entry,
-            identity: self.identity,
+            identity: self.identity.clone(),
             gates: self.gates.clone(),
             token: self.token.clone(),
             authorized: self.authorized,
-            name: self.name.clone(),
+            is_read: AtomicBool::new(true),
         }
     }
 }
 
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Ticket")
-            .field("identity", &name_of(self.pool(), self.identity))
-            .finish_non_exhaustive()
+        f.debug_struct("Ticket").field("identity", &self.identity).finish_non_exhaustive()
     }
-}
-
-fn name_of(pool: &Pool, identity: IdentityId) -> Arc<str> {
-    pool.0.with(|state| state.identities[identity].name.clone())
 }
 
 fn poll_pass(

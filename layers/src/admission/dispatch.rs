@@ -20,7 +20,7 @@ use std::{
 };
 
 /// The identities that can take a request.
-type Open = SmallVec<[IdentityId; 16]>;
+type Open = SmallVec<[IdentityId; 12]>;
 
 impl State {
     /// Admits an idle call, or refuses it, or puts it in line.
@@ -63,7 +63,9 @@ impl State {
         let mut unserved = 0;
         while unserved < self.turns.len() && !self.shut_down {
             let queue = self.turns[0];
-            self.turns.rotate_left(1);
+            if self.turns.len() > 1 {
+                self.turns.rotate_left(1);
+            }
             unserved = if self.serve_one(queue) { 0 } else { unserved + 1 };
         }
     }
@@ -117,7 +119,7 @@ impl State {
             return Err(super::patience::shut_down());
         }
         let terms = &self.calls[key].terms;
-        let leased = terms.lease.as_ref().and_then(|lease| lease.identity());
+        let leased = terms.lease.as_ref().and_then(|lease| lease.name());
         let avoid = terms.replay.as_ref().and_then(|replay| replay.avoid.as_ref());
         let no_identity = |message| Error::not_sent(ErrorKind::NoIdentity, message);
         match (terms.pinned.as_ref().or(leased.as_ref()), avoid) {
@@ -214,7 +216,7 @@ impl State {
             parts: 1,
             forced,
             is_provisional: false,
-            token: None,
+            is_signed: false,
         };
         let identity = &mut self.identities[identity];
         identity.begin(&attempt);

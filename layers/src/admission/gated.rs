@@ -1,21 +1,22 @@
 //! The service behind every gate layer.
 
 use super::{Admit, GateHandle, QueueHandle, Settings, Ticket};
-use crate::{Body, Error, balance::LeastLoaded, environment::BoxFuture, handle::Handle};
+use crate::{Body, Error, auth, balance::LeastLoaded, environment::BoxFuture, handle::Handle};
 use bytes::Bytes;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use std::{
-    fmt, mem,
+    fmt, future, mem,
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll},
 };
 use tower::{BoxError, Service};
 
-/// Lets a request through once it holds a ticket that covers the gate.
+/// Lets a request through once it holds a ticket that covers the gate. One that `SIGNS` gives it the
+/// identity's token.
 #[derive(Clone, Debug)]
-pub(crate) struct Gated<S> {
+pub(crate) struct Gated<S, const SIGNS: bool> {
     inner: S,
     post: Handle<Post>,
 }
@@ -28,13 +29,13 @@ struct Post {
     own_queue: OnceLock<Handle<QueueHandle>>,
 }
 
-impl<S> Gated<S> {
+impl<S, const SIGNS: bool> Gated<S, SIGNS> {
     pub(crate) fn new(inner: S, gate: &Arc<GateHandle>) -> Self {
         Self { inner, post: Handle::new(Post { gate: gate.clone(), own_queue: OnceLock::new() }) }
     }
 }
 
-impl<S, B, ResBody> Service<Request<B>> for Gated<S>
+impl<S, B, ResBody, const SIGNS: bool> Service<Request<B>> for Gated<S, SIGNS>
 where
     S: Service<Request<B>, Response = Response<ResBody>> + Clone + Send + 'static,
     S::Future: Send,
@@ -53,16 +54,22 @@ where
     }
 
     #[inline]
-    fn call(&mut self, request: Request<B>) -> Self::Future {
-        let ticket = request.extensions().get::<Ticket>();
-        match ticket.is_some_and(|ticket| ticket.covers(&self.post.gate)) {
-            true => GateFuture { path: Path::Covered { response: self.inner.call(request) } },
-            false => GateFuture { path: Path::Admitting { response: self.admit(request) } },
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let gate = &*self.post.gate;
+        let ticket = request.extensions_mut().get_mut::<Ticket>();
+        let Some(ticket) = ticket.filter(|ticket| ticket.covers(gate)) else {
+            return GateFuture { path: Path::Held { response: self.admit(request) } };
+        };
+        if SIGNS && let Err(error) = auth::attach(ticket.take_token(), &gate.pool, &mut request) {
+            return GateFuture {
+                path: Path::Held { response: Box::pin(future::ready(Err(error))) },
+            };
         }
+        GateFuture { path: Path::Covered { response: self.inner.call(request) } }
     }
 }
 
-impl<S: Clone + Send + 'static> Gated<S> {
+impl<S: Clone + Send + 'static, const SIGNS: bool> Gated<S, SIGNS> {
     #[cold]
     fn admit<B, ResBody>(
         &mut self,
@@ -76,8 +83,8 @@ impl<S: Clone + Send + 'static> Gated<S> {
         ResBody: http_body::Body<Data = Bytes> + Send + 'static,
         ResBody::Error: Into<BoxError>,
     {
-        let unready = self.inner.clone();
-        let mut ready = mem::replace(&mut self.inner, unready);
+        let unready = self.clone();
+        let mut ready = mem::replace(self, unready);
         let gate = self.post.gate.clone();
         let Some(mut ticket) = request.extensions_mut().remove::<Ticket>() else {
             let queue = self.post.own_queue.get_or_init(|| {
@@ -95,7 +102,7 @@ impl<S: Clone + Send + 'static> Gated<S> {
         Box::pin(async move {
             ticket.extend(&gate, &mut request).await?;
             request.extensions_mut().insert(ticket);
-            Ok(ready.call(request).await.map_err(Error::from_inner)?.map(Body::new))
+            ready.call(request).await
         })
     }
 }
@@ -112,7 +119,8 @@ pin_project! {
     #[project = PathProj]
     enum Path<F> {
         Covered { #[pin] response: F },
-        Admitting { response: BoxFuture<Result<Response<Body>, Error>> },
+        // Waiting for a ticket, or refused.
+Held { response: BoxFuture<Result<Response<Body>, Error>> },
     }
 }
 
@@ -132,7 +140,7 @@ where
                 .poll(cx)
                 .map_ok(|response| response.map(Body::new))
                 .map_err(Error::from_inner),
-            PathProj::Admitting { response } => response.as_mut().poll(cx),
+            PathProj::Held { response } => response.as_mut().poll(cx),
         }
     }
 }
@@ -143,12 +151,12 @@ impl<F> fmt::Debug for GateFuture<F> {
     }
 }
 
-/// Declares the public service of a gate layer, as a [`Gated`] around `$inner`.
+/// Declares the public service of a gate layer, as a [`Gated`].
 macro_rules! gate_service {
-    ($(#[$doc:meta])* $name:ident($inner:ty) -> $future:ty) => {
+    ($(#[$doc:meta])* $name:ident, signs: $signs:literal) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
-        pub struct $name<S>($crate::admission::Gated<$inner>);
+        pub struct $name<S>($crate::admission::Gated<S, $signs>);
 
         impl<S, B, ResBody> tower::Service<http::Request<B>> for $name<S>
         where
@@ -162,7 +170,7 @@ macro_rules! gate_service {
         {
             type Response = http::Response<$crate::Body>;
             type Error = $crate::Error;
-            type Future = $crate::GateFuture<$future>;
+            type Future = $crate::GateFuture<S::Future>;
 
             #[inline]
             fn poll_ready(

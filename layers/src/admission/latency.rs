@@ -14,16 +14,16 @@ pub(crate) const UNINFORMED_HOLD: Duration = Duration::from_secs(60);
 pub(super) struct Latencies {
     recent: Vec<Duration>,
     next: usize,
-    last_sample: Option<Instant>,
+    next_sample: Option<Instant>,
 }
 
 impl Latencies {
     pub(super) fn record(&mut self, latency: Duration, now: Instant) {
         // Under heavy traffic a sample of the answers says as much, and costs less.
-        if self.last_sample.is_some_and(|at| now < at + SPACING) {
+        if self.next_sample.is_some_and(|at| now < at) {
             return;
         }
-        self.last_sample = Some(now);
+        self.next_sample = Some(now + SPACING);
         match self.recent.get_mut(self.next) {
             Some(oldest) => *oldest = latency,
             None => self.recent.push(latency),

@@ -2,6 +2,7 @@
 
 use super::call::{CallId, CallKey};
 use crate::{FairnessKey, Priority, pool::IdentityId};
+use smallvec::SmallVec;
 use std::collections::{HashMap, VecDeque};
 
 /// How often a priority may be passed over before it is served first.
@@ -47,14 +48,19 @@ impl Place {
     }
 }
 
+/// Laid out so that a request which waits in the usual single lane writes two cache lines here.
 #[derive(Default)]
+#[repr(C, align(128))]
 pub(super) struct Line {
-    /// Each is sorted. Nearly all changes are at its ends.
-    lanes: Vec<(LaneKey, VecDeque<(Place, CallKey)>)>,
+    lanes: SmallVec<[(LaneKey, Lane); 1]>,
     classes: [Class; Priority::ALL.len()],
 }
 
+/// Sorted. Nearly all changes are at its ends.
+type Lane = VecDeque<(Place, CallKey)>;
+
 #[derive(Default)]
+#[repr(C, align(64))]
 struct Class {
     waiting: usize,
     passed_over: u8,

@@ -261,7 +261,11 @@ fn decide(
         }
         _ => {}
     }
-    if outlook.not_before.zip(call.deadline()).is_some_and(|(opens, deadline)| opens > deadline) {
+    if outlook
+        .not_before
+        .zip(call.deadline(settings))
+        .is_some_and(|(opens, deadline)| opens > deadline)
+    {
         return Decision::Fail(Failure::OutOfTime);
     }
 
@@ -276,7 +280,7 @@ fn decide(
         (_, false) => Some(call.since() + UNPROVEN_PATIENCE),
         (_, true) => (lane.priority == Priority::Interactive).then_some(now),
     };
-    let stall_limit = match call.wait_limit {
+    let stall_limit = match call.wait_limit(settings) {
         WaitLimit::Total(_) => None,
         WaitLimit::WithoutProgress(limit) => {
             // A budget that is refilling is no stall, however long its window.

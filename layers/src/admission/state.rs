@@ -1,9 +1,9 @@
 //! A pool's state, and the life of a call in it.
 
 use super::{
-    CallId, Cx, Fate, Gate, Intent, QueueHandle, Report,
+    CallId, Cx, Fate, Intent, QueueHandle, Report,
     call::{Call, CallKey, Phase, Slot, Stage, Terms},
-    gate::{GateKey, GateSet},
+    gate::{GateKey, GateSet, Gates},
     latency::{Latencies, UNINFORMED_HOLD},
     line::Place,
     queue::{Queue, QueueKey},
@@ -18,6 +18,7 @@ use crate::{
 };
 use http::HeaderValue;
 use slab::Slab;
+use smol_str::SmolStr;
 use std::{
     collections::{BTreeSet, VecDeque},
     mem,
@@ -40,7 +41,7 @@ pub(crate) struct State {
     pub(super) turns: VecDeque<QueueKey>,
     pub(crate) name: Arc<str>,
     pub(crate) identities: Identities,
-    pub(super) gates: Slab<Box<dyn Gate>>,
+    pub(super) gates: Gates,
     pub(super) queues: Slab<Queue>,
     pub(super) next_review: Option<Instant>,
     pub(super) recent_snapshot: Option<(Instant, Arc<PoolSnapshot>)>,
@@ -67,7 +68,7 @@ pub(super) struct Asker<'a> {
 }
 
 pub(super) struct Pass {
-    pub(super) identity: IdentityId,
+    pub(super) identity: SmolStr,
     pub(super) gates: GateSet,
     pub(super) token: Option<HeaderValue>,
     pub(super) timeout: Instant,
@@ -88,7 +89,7 @@ pub(super) struct Account {
     pub(super) wait_limit: WaitLimit,
     pub(super) waited: Duration,
     /// The identity and the time it took, if the call held a slot.
-    pub(super) attempt: Option<(Arc<str>, Duration)>,
+    pub(super) attempt: Option<(SmolStr, Duration)>,
     pub(super) unproven: bool,
     pub(super) hold_reply_for: Option<oneshot::Receiver<()>>,
 }
@@ -99,7 +100,7 @@ impl State {
             name: "default".into(),
             identities: Identities::default(),
             cx: Cx::new(now),
-            gates: Slab::new(),
+            gates: Gates::default(),
             queues: Slab::new(),
             calls: Slab::new(),
             turns: VecDeque::new(),
@@ -140,11 +141,11 @@ impl State {
         }
         self.next_timeout.inspect(|&at| self.cx.wake_at(at));
         if !self.shut_down {
-            for (_, gate) in &mut self.gates {
+            for gate in self.gates.iter_mut() {
                 self.identities.iter_mut().for_each(|identity| gate.tick(identity, &mut self.cx));
             }
         }
-        self.gates.iter_mut().for_each(|(_, gate)| gate.keep_alive(&mut self.cx));
+        self.gates.iter_mut().for_each(|gate| gate.keep_alive(&mut self.cx));
         self.dispatch();
         match self.next_review {
             Some(at) if at <= self.cx.now => self.review(),
@@ -187,7 +188,7 @@ impl State {
             self.identities[id].last_failure = None;
             self.identities[id].tokens.as_mut().map(Tokens::forgive);
         }
-        for (_, gate) in &mut self.gates {
+        for gate in self.gates.iter_mut() {
             gate.report(id, report, &mut self.cx);
         }
         self.cx.effects.changed = true;
@@ -229,7 +230,7 @@ impl State {
         let gates: Vec<_> = self.gates.iter().filter(|&(key, _)| in_use(key)).collect();
         let describe = |identity: &Identity| {
             let mut snapshot = IdentitySnapshot {
-                name: identity.name.clone(),
+                name: identity.name.clone().into(),
                 in_flight: identity.in_flight,
                 limit: gates.iter().filter_map(|(_, gate)| gate.limit(identity, now)).min(),
                 signals: identity.signals,
@@ -288,14 +289,12 @@ impl State {
     #[inline]
     pub(super) fn insert_call(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
         self.last_entry.0 += 1;
-        let wait_limit = (terms.wait_limit.or(self.queues[queue].settings.wait_limit))
-            .unwrap_or_else(|| WaitLimit::default_for(terms.priority));
+
         let place = terms.replay.as_ref().filter(|r| r.keeps_place).map(|r| Place::front(r.call));
         let key = self.calls.insert(Call {
             entry: self.last_entry,
             queue,
             entered: self.cx.now,
-            wait_limit,
             terms,
             place,
             stage: Stage::Idle,
@@ -309,7 +308,9 @@ impl State {
         let mut may_board = true;
         loop {
             let call = &mut self.calls[key];
-            let deadline = call.deadline().filter(|_| matches!(call.stage, Stage::Waiting { .. }));
+            let settings = &self.queues[call.queue].settings;
+            let is_waiting = matches!(call.stage, Stage::Waiting { .. });
+            let deadline = is_waiting.then(|| call.deadline(settings)).flatten();
             match &mut call.stage {
                 Stage::Waiting { .. } if deadline.is_some_and(|at| at <= self.cx.now) => {
                     self.expire(key);
@@ -348,15 +349,18 @@ impl State {
                     *phase = Phase::Sent;
                     attempt.admitted = self.cx.now;
                     call.owner.get_or_insert_with(|| waker.clone());
-                    let timeout =
-                        after(self.cx.now, self.queues[call.queue].settings.attempt_timeout);
+                    let timeout = after(self.cx.now, settings.attempt_timeout);
                     if bring_forward(&mut self.next_timeout, timeout) {
                         self.cx.wake_at(timeout);
                     }
                     return Standing::Admitted(Pass {
-                        identity: identity.id,
+                        identity: identity.name.clone(),
                         gates: GateSet::from_slice(gates),
-                        token: attempt.token.take(),
+                        token: identity
+                            .tokens
+                            .as_ref()
+                            .filter(|_| attempt.is_signed)
+                            .and_then(Tokens::header),
                         timeout,
                     });
                 }
@@ -406,20 +410,23 @@ impl State {
         let call = &self.calls[key];
         let mut account = Account {
             call: call.id(),
-            wait_limit: call.wait_limit,
-            waited: now - call.entered,
+            wait_limit: call.wait_limit(&self.queues[call.queue].settings),
+            waited: Duration::ZERO,
             attempt: None,
             unproven: false,
             hold_reply_for: None,
         };
         let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &call.stage else {
+            account.waited = now - call.entered;
             self.remove_call(key);
             self.dispatch();
             return account;
         };
         let (id, latency) = (attempt.identity, now - attempt.admitted);
         let identity = &mut self.identities[id];
-        account.waited = attempt.admitted - call.entered;
+        if attempt.admitted > call.entered {
+            account.waited = attempt.admitted - call.entered;
+        }
         account.attempt = Some((identity.name.clone(), latency));
         identity.observe(ending.signals);
         if ending.failure.is_some() {
@@ -516,7 +523,7 @@ impl State {
             _ => {}
         }
         self.release(key);
-        let seat = self.calls.remove(key).terms.seat.and_then(Arc::into_inner);
+        let seat = self.calls.remove(key).terms.into_seat().and_then(Arc::into_inner);
         // A seat owns a stack, whose last owner must not drop it under the lock.
         seat.into_iter().for_each(|seat| self.cx.effects.discard(seat));
     }

@@ -1,50 +1,19 @@
-use crate::{Error, ErrorKind, Origin, Ticket};
-use http::{Request, Uri, header};
-use pin_project_lite::pin_project;
-use std::{
-    pin::Pin,
-    task::{Context, Poll},
-};
-use tower::{BoxError, Service};
+//! Gives a request its token, if it is bound for the environment's origin.
 
-/// Moves the token from an admitted request's ticket to its headers.
-#[derive(Clone, Debug)]
-pub(super) struct Attach<S>(pub(super) S);
-
-impl<S, B> Service<Request<B>> for Attach<S>
-where
-    S: Service<Request<B>>,
-    S::Error: Into<BoxError>,
-{
-    type Response = S::Response;
-    type Error = BoxError;
-    type Future = AttachFuture<S::Future>;
-
-    #[inline]
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.0.poll_ready(cx).map_err(Into::into)
-    }
-
-    #[inline]
-    fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let state = match authorize(&mut request) {
-            Ok(()) => State::Sent { response: self.0.call(request) },
-            Err(error) => State::Refused { error: Some(error) },
-        };
-        AttachFuture { state }
-    }
-}
+use crate::{Error, ErrorKind, Origin, Pool};
+use http::{HeaderValue, Request, Uri, header};
 
 #[inline]
-fn authorize<B>(request: &mut Request<B>) -> Result<(), Error> {
-    let ticket = request.extensions().get::<Ticket>().ok_or_else(no_credential)?;
-    let origin = ticket.pool().environment().ok_or_else(no_credential)?.origin();
+pub(crate) fn attach<B>(
+    token: Option<HeaderValue>,
+    pool: &Pool,
+    request: &mut Request<B>,
+) -> Result<(), Error> {
+    let origin = pool.environment().ok_or_else(no_credential)?.origin();
     if !origin.contains(request.uri()) {
         *request.uri_mut() = address(request.uri(), origin)?;
     }
-    let ticket = request.extensions_mut().get_mut::<Ticket>();
-    let token = ticket.and_then(Ticket::take_token).ok_or_else(no_credential)?;
-    request.headers_mut().insert(header::AUTHORIZATION, token);
+    request.headers_mut().insert(header::AUTHORIZATION, token.ok_or_else(no_credential)?);
     Ok(())
 }
 
@@ -62,40 +31,4 @@ fn no_credential() -> Error {
         "the identity has no credential, or BearerAuthLayer is stacked twice; add identities with \
          Pool::add_with_credential, and use the layer once",
     )
-}
-
-pin_project! {
-    /// The part of [`BearerAuth`](super::BearerAuth)'s response future that follows admission.
-    #[derive(Debug)]
-    pub struct AttachFuture<F> {
-        #[pin]
-        state: State<F>,
-    }
-}
-
-pin_project! {
-    #[project = StateProj]
-    #[derive(Debug)]
-    enum State<F> {
-        Sent { #[pin] response: F },
-        Refused { error: Option<Error> },
-    }
-}
-
-impl<F, T, E> Future for AttachFuture<F>
-where
-    F: Future<Output = Result<T, E>>,
-    E: Into<BoxError>,
-{
-    type Output = Result<T, BoxError>;
-
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().state.project() {
-            StateProj::Sent { response } => response.poll(cx).map_err(Into::into),
-            StateProj::Refused { error } => {
-                Poll::Ready(Err(error.take().expect("polled after completion").into()))
-            }
-        }
-    }
 }

@@ -42,7 +42,7 @@ mod renewal;
 mod source;
 mod tokens;
 
-pub use attach::AttachFuture;
+pub(crate) use attach::attach;
 pub use source::{Token, TokenError, TokenFuture, TokenSource};
 pub(crate) use tokens::{Tokens, poll_token};
 
@@ -50,7 +50,7 @@ use crate::{
     Pool,
     admission::{GateHandle, Gated, gate_service},
 };
-use attach::Attach;
+
 use std::sync::Arc;
 use tokens::TokenGate;
 use tower::Layer;
@@ -74,11 +74,11 @@ impl<S> Layer<S> for BearerAuthLayer {
     type Service = BearerAuth<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BearerAuth(Gated::new(Attach(inner), &self.gate))
+        BearerAuth(Gated::new(inner, &self.gate))
     }
 }
 
 gate_service! {
     /// Attaches each identity's bearer token. See the [module docs](self).
-    BearerAuth(Attach<S>) -> AttachFuture<S::Future>
+    BearerAuth, signs: true
 }

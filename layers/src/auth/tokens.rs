@@ -99,6 +99,17 @@ impl Tokens {
         (self.failure, self.hold_off) = (None, None);
     }
 
+    #[inline]
+    pub(crate) fn header(&self) -> Option<HeaderValue> {
+        Some(self.current.as_ref()?.header.clone())
+    }
+
+    /// Whether the token that `attempt` was admitted on is still the one to send.
+    #[inline]
+    pub(crate) fn serves(&self, attempt: &Attempt, now: Instant) -> bool {
+        self.valid(now).is_some_and(|current| current.used_from <= attempt.serial)
+    }
+
     fn valid(&self, now: Instant) -> Option<&Current> {
         self.current.as_ref().filter(|current| now < current.expires)
     }
@@ -205,12 +216,7 @@ pub(crate) fn poll_token(
     identity: &mut Identity,
     cx: &mut Cx,
 ) -> Result<Option<HeaderValue>, Closed> {
-    TokenGate.poll(identity, Priority::Normal, cx).map(|()| token_of(identity))
-}
-
-#[inline]
-fn token_of(identity: &Identity) -> Option<HeaderValue> {
-    Some(identity.tokens.as_ref()?.current.as_ref()?.header.clone())
+    TokenGate.poll(identity, Priority::Normal, cx).map(|()| identity.tokens.as_ref()?.header())
 }
 
 /// Open while the identity has a valid token. One without a credential passes, to be refused with
@@ -235,7 +241,7 @@ impl Gate for TokenGate {
     }
 
     fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
-        attempt.token = token_of(identity);
+        attempt.is_signed = identity.tokens.is_some();
     }
 
     fn settle(

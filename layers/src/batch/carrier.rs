@@ -15,6 +15,7 @@ use crate::{
 };
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, Uri};
+use smol_str::SmolStr;
 use std::{
     cell::LazyCell,
     sync::{Arc, OnceLock},
@@ -110,7 +111,7 @@ fn pack(passengers: &[Passenger]) -> Option<Request<Body>> {
 struct Arrival {
     pool: Pool,
     classifier: Arc<dyn Classify>,
-    identity: Option<Arc<str>>,
+    identity: Option<SmolStr>,
     took: Duration,
     /// Whether the retry budget has paid for replaying the lost parts, which count as one.
     may_replay: OnceLock<bool>,
@@ -161,7 +162,7 @@ impl Arrival {
     fn answer(&self, passenger: &Passenger, mut outcome: Outcome, verdict: Verdict, is_lost: bool) {
         if let Some(observer) = &passenger.seat.observer {
             observer.0.attempted(Observation {
-                identity: self.identity.as_ref(),
+                identity: self.identity.as_deref(),
                 waited: Some(passenger.waited),
                 attempt: Some((verdict, self.took)),
             });

@@ -82,5 +82,5 @@ impl<S> Layer<S> for CircuitBreakerLayer {
 
 gate_service! {
     /// Holds back identities that keep failing. See the [module docs](self).
-    CircuitBreaker(S) -> S::Future
+    CircuitBreaker, signs: false
 }

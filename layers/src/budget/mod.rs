@@ -117,5 +117,5 @@ impl<S> Layer<S> for BudgetLayer {
 
 gate_service! {
     /// Delays requests that would overspend an identity's budget. See the [module docs](self).
-    Budgeted(S) -> S::Future
+    Budgeted, signs: false
 }

@@ -79,5 +79,5 @@ impl<S> Layer<S> for ConcurrencyLimitLayer {
 
 gate_service! {
     /// Limits the calls that each identity has in flight. See the [module docs](self).
-    ConcurrencyLimit(S) -> S::Future
+    ConcurrencyLimit, signs: false
 }

@@ -179,7 +179,7 @@ impl Observe for CallRecorder {
             recorder.queue_wait.record(waited.as_secs_f64(), &by_operation);
         }
         let Some((verdict, took)) = attempt else { return };
-        let identity = || identity.map(|name| KeyValue::new("identity", name.clone()));
+        let identity = || identity.map(|name| KeyValue::new("identity", name.to_owned()));
 
         let is_retry = self.attempted.swap(true, Ordering::Relaxed);
         let mut totals = recorder.totals.lock();

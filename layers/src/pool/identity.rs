@@ -7,6 +7,7 @@ use crate::{
     classify::{Signals, Throttle, Verdict},
     clock::after,
 };
+use smol_str::SmolStr;
 use std::{
     ops::{Index, IndexMut},
     sync::Arc,
@@ -31,7 +32,8 @@ pub(crate) struct Identity {
     pub(crate) last_failure: Option<Arc<str>>,
     pub(crate) signals: Signals,
     pub(crate) id: IdentityId,
-    pub(crate) name: Arc<str>,
+    /// Held inline, so that each receipt copies it and threads share no count.
+    pub(crate) name: SmolStr,
     pub(crate) tokens: Option<Tokens>,
     retired: bool,
     pause: Option<Rest>,
@@ -119,10 +121,11 @@ impl Identity {
             .or(self.last_failure.as_ref())
     }
 
-    /// Whether the identity was taken out of use after `attempt` was admitted.
+    /// Whether the identity or its token was taken out of use after `attempt` was admitted.
     pub(crate) fn has_closed_since(&self, attempt: &Attempt, now: Instant) -> bool {
         let is_news = |rest: &Rest| rest.known_from > attempt.serial && now < rest.until;
         self.retired
+            || (attempt.is_signed && !self.tokens.as_ref().is_some_and(|t| t.serves(attempt, now)))
             || self.pause.as_ref().is_some_and(is_news)
             || self.quarantine.as_ref().is_some_and(|(rest, _)| is_news(rest))
     }

@@ -27,7 +27,7 @@ mod shared;
 mod snapshot;
 
 pub(crate) use identity::{Identities, Identity, IdentityId, PerIdentity};
-pub(crate) use shared::{Effects, Shared};
+pub(crate) use shared::{Effects, PoolId, Shared};
 pub use snapshot::{BreakerState, IdentitySnapshot, PoolSnapshot};
 
 use crate::{

@@ -9,7 +9,7 @@ use std::{
     pin::pin,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     task::Waker,
 };
@@ -19,7 +19,12 @@ use tokio::{
     time::Instant,
 };
 
+/// Tells pools apart without keeping one alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct PoolId(usize);
+
 pub(crate) struct Shared {
+    pub(crate) id: PoolId,
     pub(crate) environment: Option<Environment>,
     pub(crate) retry_budget: RetryBudget,
     locked: Aligned<Mutex<Locked>>,
@@ -41,20 +46,25 @@ struct Locked {
 
 /// What the state asks to have done once the lock is free.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct Effects {
-    pub(crate) wakers: SmallVec<[Waker; 2]>,
-    pub(crate) jobs: Vec<BoxFuture<()>>,
-    discarded: Vec<Box<dyn Send>>,
+    pub(crate) wakers: Wakers,
     pub(crate) alarm_moved: bool,
     /// A request waits for the alarm, so the current runtime must have a timer.
     pub(crate) depends_on_timer: bool,
     /// Something changed that [`Shared::until`] may be waiting for.
     pub(crate) changed: bool,
+    pub(crate) jobs: Vec<BoxFuture<()>>,
+    discarded: Vec<Box<dyn Send>>,
 }
+
+type Wakers = SmallVec<[Waker; 1]>;
 
 impl Shared {
     pub(crate) fn new(environment: Option<Environment>) -> Arc<Self> {
+        static POOLS: AtomicUsize = AtomicUsize::new(0);
         Arc::new(Self {
+            id: PoolId(POOLS.fetch_add(1, Relaxed)),
             environment,
             retry_budget: RetryBudget::new(),
             locked: Aligned(Mutex::new(Locked {
@@ -79,8 +89,12 @@ impl Shared {
         if has_no_timer && cx.alarm().is_some() {
             cx.effects.depends_on_timer = true;
         }
-        if !cx.effects.is_empty() {
+        if !cx.effects.is_only_wakers() {
             self.carry_out(locked);
+        } else if !cx.effects.wakers.is_empty() {
+            let wakers = mem::take(&mut cx.effects.wakers);
+            drop(locked);
+            wakers.into_iter().for_each(Waker::wake);
         }
         result
     }
@@ -102,6 +116,7 @@ impl Shared {
         self.lost_timer.load(Relaxed)
     }
 
+    #[cold]
     fn carry_out(self: &Arc<Self>, mut locked: MutexGuard<'_, Locked>) {
         let effects = mem::take(&mut locked.state.cx.effects);
         let runtime = match effects.depends_on_timer || !effects.jobs.is_empty() {
@@ -140,9 +155,9 @@ impl Effects {
     }
 
     #[inline]
-    fn is_empty(&self) -> bool {
+    fn is_only_wakers(&self) -> bool {
         let has_flag = self.alarm_moved || self.depends_on_timer || self.changed;
-        !has_flag && self.wakers.is_empty() && self.jobs.is_empty() && self.discarded.is_empty()
+        !has_flag && self.jobs.is_empty() && self.discarded.is_empty()
     }
 }
 

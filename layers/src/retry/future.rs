@@ -12,7 +12,7 @@ use crate::{
     observe::{Observation, Observer},
 };
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, request::Parts};
 use pin_project_lite::pin_project;
 use std::{
     fmt, mem,
@@ -53,7 +53,8 @@ pin_project! {
 }
 
 struct Call {
-    request: Request<Body>,
+    head: Parts,
+    body: Body,
     /// False once a body that could not be buffered has been sent.
     replayable: bool,
     reservation: Reservation,
@@ -65,23 +66,23 @@ struct Call {
 
 impl<S: Service<Request<Body>> + Clone> ResponseFuture<S> {
     #[inline]
-    pub(super) fn new(ready: &mut S, request: Request<Body>, shared: Handle<Shared<S>>) -> Self {
+    pub(super) fn new(ready: &mut S, head: Parts, body: Body, shared: Handle<Shared<S>>) -> Self {
         let mut call = Call {
-            request,
+            head,
+            body,
             replayable: true,
             reservation: Reservation::default(),
             history: None,
             observed: None,
         };
         let buffers = &shared.settings.buffers;
-        let step = if call.request.extensions().get::<Ticket>().is_some() {
+        let step = if call.head.extensions.get::<Ticket>().is_some() {
             Step::Misplaced
-        } else if !call.request.body().is_streaming() || buffers.is_settled(call.request.body_mut())
-        {
+        } else if !call.body.is_streaming() || buffers.is_settled(&mut call.body) {
             Step::Sent { response: ready.call(call.next_attempt()) }
         } else {
-            let limit = WaitLimit::of(call.request.extensions());
-            let body = Box::pin(buffers.clone().fill(mem::take(call.request.body_mut()), limit));
+            let limit = WaitLimit::of(&call.head.extensions);
+            let body = Box::pin(buffers.clone().fill(mem::take(&mut call.body), limit));
             let unready = ready.clone();
             Step::Buffering { body, service: mem::replace(ready, unready) }
         };
@@ -106,7 +107,7 @@ where
                 StepProj::Misplaced => break Err(Error::misconfigured(BELOW_ADMISSION)),
                 StepProj::Buffering { body, service } => match ready!(body.as_mut().poll(cx)) {
                     Ok(buffered) => {
-                        (*call.request.body_mut(), call.reservation) = buffered;
+                        (call.body, call.reservation) = buffered;
                         let response = service.call(call.next_attempt());
                         this.step.set(Step::Sent { response });
                         continue;
@@ -121,7 +122,7 @@ where
                         Some(Some(Verdict::Answered)) if call.history.is_none() => break outcome,
                         Some(_) => outcome,
                         None => {
-                            let path = call.request.uri().path();
+                            let path = call.head.uri.path();
                             let classified =
                                 classify::in_full(outcome, path, &shared.settings.classifier);
                             this.step.set(Step::Classifying { classified });
@@ -135,7 +136,7 @@ where
                 StepProj::Waiting { sequel, since, receipt } => {
                     let sequel = ready!(sequel.as_mut().poll(cx));
                     let history = call.history.get_or_insert_with(History::boxed);
-                    if !history.resume(sequel, since.elapsed(), receipt, &mut call.request) {
+                    if !history.resume(sequel, since.elapsed(), receipt, &mut call.head) {
                         break call.conclude();
                     }
                     this.step.set(Step::Readying { service: shared.prototype.lock().clone() });
@@ -175,24 +176,15 @@ fn verdict_below(outcome: &Outcome) -> Option<Option<Verdict>> {
 impl Call {
     #[inline]
     fn next_attempt(&mut self) -> Request<Body> {
-        let original = &mut self.request;
-        let body = original.body().try_clone().unwrap_or_else(|| {
+        let body = self.body.try_clone().unwrap_or_else(|| {
             self.replayable = false;
-            mem::take(original.body_mut())
+            mem::take(&mut self.body)
         });
-        let mut attempt = Request::new(body);
-        *attempt.method_mut() = original.method().clone();
-        *attempt.uri_mut() = original.uri().clone();
-        *attempt.version_mut() = original.version();
+        let mut head = self.head.clone();
         // The original has room for the token; a clone would have to grow.
-        let kept = original.headers().clone();
-        *attempt.headers_mut() = mem::replace(original.headers_mut(), kept);
-        if !original.extensions().is_empty() {
-            *attempt.extensions_mut() = original.extensions().clone();
-            self.observed =
-                original.extensions().get().map(|o: &Observer| (o.clone(), Instant::now()));
-        }
-        attempt
+        mem::swap(&mut head.headers, &mut self.head.headers);
+        self.observed = head.extensions.get().map(|o: &Observer| (o.clone(), Instant::now()));
+        Request::from_parts(head, body)
     }
 
     /// Does the admitter's bookkeeping, in a stack that has none.
@@ -213,12 +205,12 @@ impl Call {
     #[cold]
     fn follow_up<S, F>(&mut self, outcome: Outcome, settings: &Settings) -> Option<Step<S, F>> {
         let history = self.history.get_or_insert_with(History::boxed);
-        let receipt = history.record(outcome, &self.request);
+        let receipt = history.record(outcome, &self.head);
         if !self.replayable {
             return None;
         }
-        let plan = history.plan(&receipt, &self.request, settings)?;
-        let sequel = Box::pin(history.wait(plan, &receipt, &self.request));
+        let plan = history.plan(&receipt, &self.head, settings)?;
+        let sequel = Box::pin(history.wait(plan, &receipt, &self.head));
         Some(Step::Waiting { sequel, since: Instant::now(), receipt: Box::new(receipt) })
     }
 

@@ -8,8 +8,9 @@ use crate::{
     clock::Backoff,
     receipt::Setback,
 };
-use http::{Method, Request, Response};
-use std::{sync::Arc, time::Duration};
+use http::{Method, Response, request::Parts};
+use smol_str::SmolStr;
+use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 const FAILURE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
@@ -28,7 +29,7 @@ pub(super) struct History {
     failures: u32,
     suspicion: u8,
     /// The identities that have rejected the request.
-    rejected_by: Vec<Option<Arc<str>>>,
+    rejected_by: Vec<Option<SmolStr>>,
     moved_on: bool,
     /// What the caller gets if nothing better comes.
     best: Option<Outcome>,
@@ -61,7 +62,7 @@ impl History {
     }
 
     /// Takes in the result of an attempt, and returns its receipt.
-    pub(super) fn record(&mut self, mut outcome: Outcome, request: &Request<Body>) -> Receipt {
+    pub(super) fn record(&mut self, mut outcome: Outcome, request: &Parts) -> Receipt {
         let receipt = Receipt::of(&mut outcome).clone();
         if self.best.is_none() {
             self.since = self.since.checked_sub(receipt.waited).unwrap_or(self.since);
@@ -76,7 +77,7 @@ impl History {
             (Err(_), Some(Ok(earlier))) => {
                 let verdict =
                     earlier.extensions().get().and_then(|earlier: &Receipt| earlier.verdict);
-                ran && !verdict.is_some_and(Verdict::may_have_run) && !is_read(request.method())
+                ran && !verdict.is_some_and(Verdict::may_have_run) && !is_read(&request.method)
             }
             (Err(_), Some(Err(_))) => ran || !self.may_have_run,
         };
@@ -90,7 +91,7 @@ impl History {
     pub(super) fn plan(
         &mut self,
         receipt: &Receipt,
-        request: &Request<Body>,
+        request: &Parts,
         settings: &Settings,
     ) -> Option<Plan> {
         let setback = receipt.setback.as_deref();
@@ -173,8 +174,8 @@ impl History {
         (self.failures < settings.most_failures).then(|| FAILURE_BACKOFF.delay(self.failures - 1))
     }
 
-    fn time_left(&self, setback: Option<&Setback>, request: &Request<Body>) -> Duration {
-        let limit = setback.map_or_else(|| WaitLimit::of(request.extensions()), |s| s.wait_limit);
+    fn time_left(&self, setback: Option<&Setback>, request: &Parts) -> Duration {
+        let limit = setback.map_or_else(|| WaitLimit::of(&request.extensions), |s| s.wait_limit);
         match limit {
             WaitLimit::Total(limit) => limit.saturating_sub(self.waited),
             WaitLimit::WithoutProgress(limit) => limit.saturating_sub(self.slept),
@@ -186,7 +187,7 @@ impl History {
         &self,
         plan: Plan,
         receipt: &Receipt,
-        request: &Request<Body>,
+        request: &Parts,
     ) -> impl Future<Output = Sequel> + use<> {
         let pool = receipt.setback.as_ref().map(|setback| setback.pool.clone());
         let identity = receipt.identity.clone();
@@ -219,7 +220,7 @@ impl History {
         sequel: Sequel,
         slept: Duration,
         receipt: &Receipt,
-        request: &mut Request<Body>,
+        request: &mut Parts,
     ) -> bool {
         self.waited += slept;
         self.slept += slept;
@@ -232,7 +233,7 @@ impl History {
             Sequel::Cleared | Sequel::GiveUp => return false,
         };
         if let Some(setback) = &receipt.setback {
-            request.extensions_mut().insert(Replay {
+            request.extensions.insert(Replay {
                 call: setback.call,
                 since: self.since,
                 waited: self.waited,
@@ -284,8 +285,8 @@ fn after_check(state: &State, name: &str) -> Option<Sequel> {
     }
 }
 
-fn is_repeatable(request: &Request<Body>) -> bool {
-    is_read(request.method()) || request.extensions().get::<Idempotent>().is_some()
+fn is_repeatable(request: &Parts) -> bool {
+    is_read(&request.method) || request.extensions.get::<Idempotent>().is_some()
 }
 
 fn is_read(method: &Method) -> bool {

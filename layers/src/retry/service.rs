@@ -53,6 +53,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        ResponseFuture::new(&mut self.inner, request.map(Body::new), self.shared.hand_down())
+        let (head, body) = request.into_parts();
+        ResponseFuture::new(&mut self.inner, head, Body::new(body), self.shared.hand_down())
     }
 }

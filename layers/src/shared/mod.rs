@@ -175,5 +175,5 @@ impl<S> Layer<S> for SharedBudgetLayer {
 
 gate_service! {
     /// Sends a request only once a store has given it a slot. See the [module docs](self).
-    SharedBudgeted(S) -> S::Future
+    SharedBudgeted, signs: false
 }

@@ -344,3 +344,17 @@ async fn a_credential_may_own_a_stack_of_its_pool() {
     rig.pool.remove("a").unwrap();
     assert!(rig.pool.snapshot().identities.is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_slow_to_take_its_slot_gets_no_expired_token() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.stack(1);
+    assert_eq!(status(&client, read()).await, 200);
+    let (mut first, mut second) = (client.send(read()), client.send(read()));
+    assert!(futures_util::poll!(&mut first).is_pending());
+    assert!(futures_util::poll!(&mut second).is_pending());
+    first.await.unwrap();
+    pass(2.0 * 3600.0).await;
+    second.await.unwrap();
+    assert_eq!(statuses(&rig), [200; 3]);
+}

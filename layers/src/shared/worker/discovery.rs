@@ -40,7 +40,7 @@ impl Worker {
     ) -> Result<Scope, Closed> {
         let discovery = self.identities.get_or_insert_with(identity.id, Discovery::default);
         if discovery.scope.is_none() {
-            discovery.scope = self.settings.scopes.get(&identity.name).copied();
+            discovery.scope = self.settings.scopes.get(&*identity.name).copied();
         }
         if let Some(scope) = discovery.scope {
             return Ok(scope);
