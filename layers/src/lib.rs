@@ -47,8 +47,11 @@ mod environment;
 mod error;
 mod extensions;
 mod handle;
+mod lease;
 mod observe;
+mod origin;
 mod receipt;
+mod transport;
 
 #[cfg(feature = "metrics")]
 #[doc(inline)]
@@ -56,12 +59,15 @@ pub use metrics::MetricsLayer;
 pub use {
     admission::{GateFuture, Ticket},
     body::Body,
-    environment::{Environment, Origin, Transport},
+    environment::Environment,
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        FairnessKey, HoldSlot, Idempotent, Lease, OnAdmit, Operation, Pinned, Priority, WaitLimit,
+        FairnessKey, HoldSlot, Idempotent, OnAdmit, Operation, Pinned, Priority, WaitLimit,
     },
+    lease::Lease,
+    origin::Origin,
     receipt::Receipt,
+    transport::Transport,
 };
 #[doc(inline)]
 pub use {

@@ -5,16 +5,16 @@ use super::{
     boarding::Reserved,
     call::Phase,
     claim::{Alarm, Watch},
-    state::Ending,
+    lifecycle::Ending,
 };
 use crate::{
     Body, Delivery, Error, ErrorKind, HoldSlot, OnAdmit, Receipt,
     batch::multipart::{ReadParts, is_multipart},
     classify::{self, Classified, Signals, Verdict},
-    environment::BoxFuture,
     handle::Handle,
     observe::{Observation, Observer},
     receipt::Setback,
+    transport::BoxFuture,
 };
 use bytes::Bytes;
 use http::{Request, Response, uri::PathAndQuery};

@@ -2,7 +2,7 @@
 
 use super::{
     Attempt,
-    gate::GateSet,
+    gates::GateSet,
     line::{LaneKey, Place},
     queue::{QueueKey, Settings},
 };

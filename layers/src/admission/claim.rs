@@ -4,8 +4,8 @@
 use super::{
     CallId, GateHandle, Intent, QueueHandle, State,
     call::{CallKey, Phase, Terms},
-    gate::GateSet,
-    state::{Account, Asker, Ending, Pass, SENT_TWICE, Standing},
+    gates::GateSet,
+    lifecycle::{Account, Asker, Ending, Pass, SENT_TWICE, Standing},
 };
 use crate::{Error, Pool, classify::Verdict, handle::Handle, pool::PoolId};
 use http::{HeaderValue, Request, header};

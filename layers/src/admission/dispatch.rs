@@ -3,7 +3,7 @@
 use super::{
     Attempt, Closed, State,
     call::{CallKey, Phase, Slot, Stage},
-    gate::GateSet,
+    gates::GateSet,
     line::{LaneKey, Line, Place, Route},
     queue::QueueKey,
 };

@@ -1,7 +1,7 @@
 //! The service behind every gate layer.
 
 use super::{Admit, GateHandle, QueueHandle, Settings, Ticket};
-use crate::{Body, Error, auth, balance::LeastLoaded, environment::BoxFuture, handle::Handle};
+use crate::{Body, Error, auth, balance::LeastLoaded, handle::Handle, transport::BoxFuture};
 use bytes::Bytes;
 use http::{Request, Response};
 use pin_project_lite::pin_project;

@@ -1,4 +1,4 @@
-use super::{GateHandle, gate::GateSet, line::Line};
+use super::{GateHandle, gates::GateSet, line::Line};
 use crate::{
     Pool, WaitLimit,
     balance::{Strategy, WhenUnavailable},

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     Body, Error, OnAdmit, Priority, Transport, admission::Departure, affinity::CookieStoreBelow,
-    environment::BoxFuture, observe::Observer,
+    observe::Observer, transport::BoxFuture,
 };
 use bytes::Bytes;
 use http::{Request, Response};

@@ -4,7 +4,7 @@ use super::{Classified, Classify, Reply, Verdict, peek::decode};
 use crate::{
     Body, Error, ErrorKind,
     batch::multipart::{self, LARGEST_REPLY, Part},
-    environment::BoxFuture,
+    transport::BoxFuture,
 };
 use bytes::Bytes;
 use http::Response;

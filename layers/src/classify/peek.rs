@@ -1,7 +1,7 @@
 //! Classifies a result, reading as little of its body as that takes and then putting it back.
 
 use super::{Classify, Reply, Verdict};
-use crate::{Body, Error, environment::BoxFuture};
+use crate::{Body, Error, transport::BoxFuture};
 use bytes::Bytes;
 use flate2::read::{GzDecoder, ZlibDecoder};
 use http::{HeaderMap, Response, header};

@@ -48,6 +48,7 @@
 //! # Ok(()) }
 //! ```
 
+mod call;
 mod gauges;
 mod recorder;
 mod service;

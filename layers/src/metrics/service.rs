@@ -1,4 +1,7 @@
-use super::recorder::{CallRecorder, Ending, Recorder};
+use super::{
+    Recorder,
+    call::{CallRecorder, Ending},
+};
 use crate::{Error, Operation, Receipt, observe::Observer};
 use http::{Method, Request, Response};
 use opentelemetry::StringValue;

@@ -1,18 +1,13 @@
 //! What a pool knows about each identity, whichever stack learned it.
 
 use crate::{
-    ConfigError,
     admission::{Attempt, Closed, Cx, Reason, Serial},
     auth::Tokens,
     classify::{Signals, Throttle, Verdict},
     clock::after,
 };
 use smol_str::SmolStr;
-use std::{
-    ops::{Index, IndexMut},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 const QUARANTINE: Duration = Duration::from_secs(10 * 60);
@@ -35,7 +30,7 @@ pub(crate) struct Identity {
     /// Held inline, so that each receipt copies it and threads share no count.
     pub(crate) name: SmolStr,
     pub(crate) tokens: Option<Tokens>,
-    retired: bool,
+    pub(super) retired: bool,
     pause: Option<Rest>,
     /// Pauses since the last answer. Attempts that overlap count once.
     pauses_in_a_row: u32,
@@ -52,7 +47,7 @@ struct Rest {
 }
 
 impl Identity {
-    fn new(id: IdentityId, name: &str) -> Self {
+    pub(super) fn new(id: IdentityId, name: &str) -> Self {
         Self {
             id,
             name: name.into(),
@@ -101,6 +96,17 @@ impl Identity {
         }
         self.quarantine = Some((Rest::new(cx.now + QUARANTINE, earlier, cx), cause));
         cx.effects.changed = true;
+    }
+
+    /// Whether it is out of quarantine, or due a probe. `is_last_hope` says that no other is in use.
+    #[inline]
+    pub(super) fn poll_quarantine(
+        &self,
+        is_last_hope: impl FnOnce() -> bool,
+        now: Instant,
+    ) -> Result<(), Closed> {
+        let Some((rest, _)) = &self.quarantine else { return Ok(()) };
+        rest.poll(Reason::Quarantined, is_last_hope().then_some(QUARANTINE_PROBE), now)
     }
 
     pub(crate) fn end_quarantine(&mut self) {
@@ -226,140 +232,5 @@ impl Rest {
             self.renewed = now;
         }
         was_probe && attempt.serial >= self.known_from
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Identities(Vec<Identity>);
-
-impl Identities {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Identity> + Clone {
-        self.0.iter().filter(|identity| !identity.retired)
-    }
-
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Identity> {
-        self.0.iter_mut().filter(|identity| !identity.retired)
-    }
-
-    pub(crate) fn named(&self, name: &str) -> Result<IdentityId, ConfigError> {
-        let identity = self.iter().find(|identity| &*identity.name == name);
-        (identity.map(|identity| identity.id))
-            .ok_or_else(|| ConfigError::new(format!("the pool has no identity named `{name}`")))
-    }
-
-    /// Includes identities that were removed.
-    pub(crate) fn ids(&self) -> impl Iterator<Item = IdentityId> + use<> {
-        (0..self.0.len()).map(IdentityId)
-    }
-
-    /// Whether the identity is neither removed nor in quarantine, or is due a probe.
-    #[inline]
-    pub(crate) fn poll_in_service(&self, id: IdentityId, now: Instant) -> Result<(), Closed> {
-        if self[id].retired {
-            return Err(Closed::because(Reason::Quarantined));
-        }
-        let Some((rest, _)) = &self[id].quarantine else { return Ok(()) };
-        let all_quarantined = self.iter().all(|identity| identity.quarantine_cause(now).is_some());
-        rest.poll(Reason::Quarantined, all_quarantined.then_some(QUARANTINE_PROBE), now)
-    }
-
-    pub(crate) fn check_distinct(&self, name: &str, tokens: &Tokens) -> Result<(), ConfigError> {
-        let is_twin = |other: &&Identity| {
-            &*other.name != name
-                && other.tokens.as_ref().is_some_and(|t| t.same_application(tokens))
-        };
-        match self.iter().find(is_twin) {
-            None => Ok(()),
-            Some(twin) => Err(ConfigError::new(format!(
-                "identities `{}` and `{name}` are the same application, so they share one set of \
-                 limits; give each its own app registration",
-                twin.name
-            ))),
-        }
-    }
-
-    /// Returns the identity's id, and whether what the gates know under that id is another's.
-    ///
-    /// A name that comes back keeps its pause and its calls in flight, as it does at the server.
-    pub(crate) fn add(
-        &mut self,
-        name: &str,
-        tokens: Option<&Tokens>,
-        now: Instant,
-    ) -> Result<(IdentityId, bool), ConfigError> {
-        if name.is_empty() {
-            return Err(ConfigError::new("an identity needs a name"));
-        }
-        if self.named(name).is_ok() {
-            return Err(ConfigError::new(format!("two identities are named `{name}`")));
-        }
-        if let Some(tokens) = tokens {
-            self.check_distinct(name, tokens)?;
-        }
-        let is_spent = |old: &Identity| {
-            old.retired && old.in_flight == 0 && old.pause_end().is_none_or(|end| end <= now)
-        };
-        let returning = self.0.iter().position(|old| &*old.name == name);
-        let index = returning.or_else(|| self.0.iter().position(is_spent)).unwrap_or(self.0.len());
-        let id = IdentityId(index);
-        if index == self.0.len() {
-            self.0.push(Identity::new(id, name));
-        } else if returning.is_none() {
-            self[id] = Identity::new(id, name);
-        }
-        self[id].retired = false;
-
-        Ok((id, returning.is_none()))
-    }
-}
-
-impl Index<IdentityId> for Identities {
-    type Output = Identity;
-
-    fn index(&self, id: IdentityId) -> &Identity {
-        &self.0[id.0]
-    }
-}
-
-impl IndexMut<IdentityId> for Identities {
-    fn index_mut(&mut self, id: IdentityId) -> &mut Identity {
-        &mut self.0[id.0]
-    }
-}
-
-/// A gate's state for each identity, made on first use.
-#[derive(Clone, Debug)]
-pub(crate) struct PerIdentity<T>(Vec<Option<T>>);
-
-impl<T> PerIdentity<T> {
-    pub(crate) fn new() -> Self {
-        Self(Vec::new())
-    }
-
-    #[inline]
-    pub(crate) fn get(&self, id: IdentityId) -> Option<&T> {
-        self.0.get(id.0)?.as_ref()
-    }
-
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (IdentityId, &T)> {
-        self.0
-            .iter()
-            .enumerate()
-            .filter_map(|(index, value)| Some((IdentityId(index), value.as_ref()?)))
-    }
-
-    pub(crate) fn forget(&mut self, id: IdentityId) {
-        self.0.get_mut(id.0).map(Option::take);
-    }
-
-    pub(crate) fn get_or_insert_with(
-        &mut self,
-        id: IdentityId,
-        make: impl FnOnce() -> T,
-    ) -> &mut T {
-        if self.0.len() <= id.0 {
-            self.0.resize_with(id.0 + 1, || None);
-        }
-        self.0[id.0].get_or_insert_with(make)
     }
 }

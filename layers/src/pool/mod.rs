@@ -22,11 +22,13 @@
 //! # Ok::<(), tower::BoxError>(())
 //! ```
 
+mod identities;
 mod identity;
 mod shared;
 mod snapshot;
 
-pub(crate) use identity::{Identities, Identity, IdentityId, PerIdentity};
+pub(crate) use identities::{Identities, PerIdentity};
+pub(crate) use identity::{Identity, IdentityId};
 pub(crate) use shared::{Effects, PoolId, Shared};
 pub use snapshot::{BreakerState, IdentitySnapshot, PoolSnapshot};
 

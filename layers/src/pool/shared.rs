@@ -1,7 +1,7 @@
 //! The one lock around a pool's [`State`], and the only place where its decisions meet the
 //! runtime.
 
-use crate::{Environment, admission::State, environment::BoxFuture, retry::RetryBudget};
+use crate::{Environment, admission::State, retry::RetryBudget, transport::BoxFuture};
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use std::{

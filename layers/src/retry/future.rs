@@ -7,9 +7,9 @@ use super::{
 use crate::{
     Body, Error, Receipt, Ticket, WaitLimit,
     classify::{self, Classified, Verdict},
-    environment::BoxFuture,
     handle::Handle,
     observe::{Observation, Observer},
+    transport::BoxFuture,
 };
 use bytes::Bytes;
 use http::{Request, Response, request::Parts};

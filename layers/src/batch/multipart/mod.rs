@@ -213,7 +213,7 @@ impl std::fmt::Debug for Part {
 
 impl Part {
     /// The responses in the part.
-    pub fn responses(&self) -> &[Response<Bytes>] {
+    pub(crate) fn responses(&self) -> &[Response<Bytes>] {
         match self {
             Self::Response(response) => std::slice::from_ref(response),
             Self::ChangeSet(responses) => responses,
