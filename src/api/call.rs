@@ -14,7 +14,8 @@ use std::fmt;
 pub(super) type Reader<T> =
     Box<dyn FnOnce(Result<Response<Bytes>, Error>) -> Result<T, Error> + Send + Sync>;
 
-/// One operation. Await it, or add it to a [`Batch`](super::Batch).
+/// One operation. Await it, or add it to a [`Batch`](super::Batch). Where a future is wanted, as by
+/// `join_all`, call [`into_future`](IntoFuture::into_future).
 #[must_use = "a call does nothing until it is awaited or added to a batch"]
 pub struct Call<T> {
     client: Client,
@@ -220,13 +221,24 @@ pub(super) fn json<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<T,
             match (error.classify(), wanted.or(text.starts_with("missing field").then_some(&text)))
             {
                 (Category::Data, Some(wanted)) => {
-                    format!("the answer does not fit {name}: {wanted}")
+                    format!(
+                        "the answer does not fit {name}{}: {wanted}",
+                        place_of_mistake::<T>(body)
+                    )
                 }
                 (Category::Data, None) => format!("the answer does not fit {name}"),
                 _ => "the answer is not JSON, or was cut off".to_owned(),
             };
         Error::unreadable(summary, response, None)
     })
+}
+
+/// Reads `body` again, since tracking the place would slow every answer.
+fn place_of_mistake<T: DeserializeOwned>(body: &[u8]) -> String {
+    let read =
+        serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(body));
+    let path = read.err().filter(|error| error.path().iter().len() > 0);
+    path.map(|error| format!(" at `{}`", error.path())).unwrap_or_default()
 }
 
 impl<T> fmt::Debug for Call<T> {

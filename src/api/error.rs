@@ -99,6 +99,16 @@ impl Error {
         of_answer.or_else(|| self.of_stack()?.retry_after())
     }
 
+    /// Whether it did not run for want of capacity: it was throttled, or could not be admitted in
+    /// time. [`retry_after`](Self::retry_after) may say how long to wait.
+    pub fn is_busy(&self) -> bool {
+        let is_throttled = self.status() == Some(StatusCode::TOO_MANY_REQUESTS);
+        let stack = self.of_stack().map(crate::Error::kind);
+        self.kind() != ErrorKind::Unknown
+            && (is_throttled
+                || matches!(stack, Some(crate::ErrorKind::Busy | crate::ErrorKind::QueueFull)))
+    }
+
     /// Whether some row does not exist: the one that was asked for, or another, such as the target
     /// of a lookup. [`Call::optional`](super::Call::optional) tells them apart.
     pub fn is_not_found(&self) -> bool {
@@ -119,6 +129,11 @@ impl Error {
     /// The error of the layers, if the call ended without a response.
     pub fn of_stack(&self) -> Option<&crate::Error> {
         self.0.source.as_ref()?.downcast_ref()
+    }
+
+    /// Our own account, which holds nothing of any row.
+    pub(crate) fn summary(&self) -> &str {
+        &self.0.summary
     }
 
     /// The annotation of the error whose name ends in `suffix`.
@@ -227,6 +242,7 @@ impl fmt::Debug for Error {
             .field("summary", &self.0.summary)
             .field("status", &self.status())
             .field("code", &self.code())
+            .field("message", &self.fault().map(|_| "shown by Display, since it can name a row"))
             .field("request_id", &self.request_id())
             .finish_non_exhaustive()
     }

@@ -10,8 +10,12 @@ use serde::de::DeserializeOwned;
 use std::fmt;
 use tower::BoxError;
 
-const PAGING: &str = "odata.include-annotations=\"Microsoft.Dynamics.CRM.fetchxmlpagingcookie,\
-    Microsoft.Dynamics.CRM.morerecords\"";
+const PAGING: &str =
+    "Microsoft.Dynamics.CRM.fetchxmlpagingcookie,Microsoft.Dynamics.CRM.morerecords";
+
+/// The kinds of `link-entity` that give at most one result for each row.
+const FILTERING_LINKS: [&str; 7] =
+    ["any", "not any", "all", "not all", "exists", "in", "matchfirstrowusingcrossapply"];
 
 /// A FetchXML query.
 ///
@@ -65,24 +69,21 @@ impl FetchXml {
     options!();
 
     /// Runs the query, from its `page` or else the first, to the last. `count` sets the page size.
+    ///
+    /// A query that joins to many rows is paged by number, since a paging cookie would skip the rest
+    /// of a page's last row. Dataverse serves such a query up to 50,000 results.
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
-        // The server heeds one such preference, so the caller's own is widened to all.
-        let own = self.options.headers.get("prefer").and_then(|list| list.to_str().ok());
-        let widen = |own: &str| {
-            let (before, rest) = own.split_once("odata.include-annotations=\"")?;
-            Some(format!("{before}odata.include-annotations=\"*\"{}", rest.split_once('"')?.1))
-        };
-        match own.and_then(widen) {
-            Some(widened) => self.options.set("prefer", &widened),
-            None => self.options.add("prefer", PAGING),
-        }
+        self.options.include_annotations(PAGING);
         let template = self.template;
-        let first_page = root_attribute(&template.xml, "page").and_then(|page| page.parse().ok());
-        let is_paged = root_attribute(&template.xml, "top").is_none();
-        let (first, mut page) = (template.target(None), first_page.unwrap_or(1u64));
+        let first = template.render(None).unwrap_or_default();
+        let mut page =
+            root_attribute(&first, "page").and_then(|page| page.parse().ok()).unwrap_or(1u64);
+        let (is_paged, takes_cookie) =
+            (root_attribute(&first, "top").is_none(), !repeats_rows(&first));
+        let first = template.target(None);
         Rows::new(self.client, self.options, first, move |last: &Page<T>| {
             page = page.saturating_add(1);
-            let cookie = last.cookie.as_deref().and_then(paging_cookie);
+            let cookie = last.cookie.as_deref().filter(|_| takes_cookie).and_then(paging_cookie);
             (is_paged && last.has_more).then(|| template.target(Some(&Position { page, cookie })))
         })
     }
@@ -107,9 +108,9 @@ impl Template {
                 Some((_, Literal(Value::Null))) => {
                     Err(format!("{text} is null; use the null operator").into())
                 }
-                None if text
-                    .strip_prefix('@')
-                    .is_some_and(|name| super::url::name("", name).is_ok()) =>
+                None if text.strip_prefix('@').is_some_and(|name| {
+                    !name.contains('.') && super::url::name("", name).is_ok()
+                }) =>
                 {
                     Err(format!("{text} has been given no value").into())
                 }
@@ -150,8 +151,9 @@ fn fill<'a>(
         let attribute = attribute?;
         let (name, text) =
             (attribute.key.as_ref(), attribute.normalized_value(XmlVersion::Implicit1_0)?);
+        let value = value_of(&text)?.unwrap_or(&text);
         if position.is_none() || !matches!(name, "page" | "paging-cookie") {
-            filled.push_attribute((name, value_of(&text)?.unwrap_or(&text)));
+            filled.push_attribute((name, value));
         }
     }
     if let Some(Position { page, cookie }) = position {
@@ -169,20 +171,34 @@ fn paging_cookie(annotation: &str) -> Option<String> {
     Some(percent_decode_str(&once).decode_utf8().ok()?.into_owned())
 }
 
+/// Whether a `link-entity` joins on anything but its table's id, and so may match several rows.
+fn repeats_rows(xml: &str) -> bool {
+    tags(xml).filter(|tag| tag.name().as_ref() == "link-entity").any(|link| {
+        let is_by_id =
+            attribute(&link, "name").map(|table| table + "id") == attribute(&link, "from");
+        !is_by_id
+            && attribute(&link, "link-type").is_none_or(|kind| !FILTERING_LINKS.contains(&&*kind))
+    })
+}
+
 fn root_attribute(xml: &str, name: &str) -> Option<String> {
+    attribute(&tags(xml).next()?, name)
+}
+
+fn attribute(tag: &BytesStart<'_>, name: &str) -> Option<String> {
+    let attribute = tag.try_get_attribute(name).ok()??;
+    Some(attribute.normalized_value(XmlVersion::Implicit1_0).ok()?.into_owned())
+}
+
+/// The start tags, up to the first mistake.
+fn tags(xml: &str) -> impl Iterator<Item = BytesStart<'_>> {
     let mut reader = Reader::from_str(xml);
-    loop {
-        match reader.read_event().ok()? {
-            Event::Start(tag) | Event::Empty(tag) => {
-                let attribute = tag.try_get_attribute(name).ok()??;
-                return Some(
-                    attribute.normalized_value(XmlVersion::Implicit1_0).ok()?.into_owned(),
-                );
-            }
-            Event::Eof => return None,
-            _ => {}
-        }
-    }
+    let events =
+        std::iter::from_fn(move || reader.read_event().ok().filter(|event| *event != Event::Eof));
+    events.filter_map(|event| match event {
+        Event::Start(tag) | Event::Empty(tag) => Some(tag),
+        _ => None,
+    })
 }
 
 impl fmt::Debug for FetchXml {

@@ -47,6 +47,24 @@ impl Options {
         }
     }
 
+    /// Asks for these annotations. The server heeds only the first such preference, so if the caller
+    /// has one, it is widened to all.
+    pub(super) fn include_annotations(&mut self, annotations: &str) {
+        const INCLUDE: &str = "odata.include-annotations";
+        let own =
+            self.headers.get("prefer").and_then(|list| list.to_str().ok()).unwrap_or_default();
+        let Some(at) = own.to_ascii_lowercase().find(INCLUDE) else {
+            return self.add("prefer", &format!("{INCLUDE}=\"{annotations}\""));
+        };
+        let (before, value) =
+            (&own[..at], own[at + INCLUDE.len()..].trim_start_matches([' ', '=']));
+        let after = match value.strip_prefix('"') {
+            Some(quoted) => quoted.split_once('"').map_or("", |(_, after)| after),
+            None => value.find(',').map_or("", |comma| &value[comma..]),
+        };
+        self.set("prefer", &format!("{before}{INCLUDE}=\"*\"{after}"));
+    }
+
     pub(crate) fn impersonate(&mut self, header: &str, user: Uuid) {
         CALLER_HEADERS.iter().for_each(|name| _ = self.headers.remove(*name));
         self.set(header, &user.to_string());

@@ -32,7 +32,8 @@ impl Query {
 
     /// Keeps the rows that meet an OData condition, and every other that is given.
     ///
-    /// Write `@name` in place of each value, and give it with [`param`](Self::param).
+    /// Write `@name` in place of each value, and give it with [`param`](Self::param). A query
+    /// with a name that has no value fails, where Dataverse would take it for `null`.
     pub fn filter(mut self, condition: &str) -> Self {
         self.filters.push(condition.to_owned());
         self
@@ -82,7 +83,8 @@ impl Query {
             _ => {}
         }
         let next = |page: &super::pages::Page<T>| page.next_link.as_deref().map(below_root);
-        Rows::new(self.client, self.options, target, next).at_most(self.top.unwrap_or(usize::MAX))
+        Rows::new(self.client, self.options, target.with_every_alias(), next)
+            .at_most(self.top.unwrap_or(usize::MAX))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Puts names and text into URLs.
 
 use super::{Error, Literal};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use std::fmt::Display;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use std::{collections::HashSet, fmt::Display};
 
 /// All but the unreserved characters, and the punctuation of OData that is safe anywhere.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -71,9 +71,43 @@ impl Target {
         }
     }
 
+    /// Fails if an option names a parameter alias that has no value.
+    pub(super) fn with_every_alias(self) -> Self {
+        Self(self.0.and_then(|text| {
+            let query = text.split_once('?').map_or("", |(_, query)| query);
+            let options = || query.split('&').filter_map(|pair| pair.split_once('='));
+            let given: HashSet<_> = options().map(|(name, _)| name).collect();
+            for (_, value) in options().filter(|(name, _)| name.starts_with('$')) {
+                let value = percent_decode_str(value).decode_utf8_lossy();
+                if let Some(alias) = aliases(&value).find(|alias| !given.contains(alias)) {
+                    return Err(Error::invalid(format!("{alias} has been given no value")));
+                }
+            }
+            Ok(text)
+        }))
+    }
+
     pub(super) fn finish(self) -> Result<String, Error> {
         self.0
     }
+}
+
+/// Each `@name` of an OData expression that is outside its strings.
+fn aliases(expression: &str) -> impl Iterator<Item = &str> {
+    let mut quote = None;
+    expression.match_indices(['@', '\'', '"']).filter_map(move |(at, sign)| {
+        match quote {
+            Some(open) if open == sign => quote = None,
+            None if sign != "@" => quote = Some(sign),
+            Some(_) => {}
+            None => {
+                let rest = expression[at + 1..]
+                    .trim_start_matches(|c: char| c.is_alphanumeric() || c == '_');
+                return Some(&expression[at..expression.len() - rest.len()]);
+            }
+        }
+        None
+    })
 }
 
 pub(super) fn list(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {

@@ -1,13 +1,11 @@
 //! A row that has been found fit to send, and what identifies it.
 
-use super::{Mode, Outcome, Row, Status, plan::Plan};
-use crate::api::{Error, Key};
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
+use super::{
+    Mode, Outcome, Row, Status,
+    members::{Member, members},
+    plan::Plan,
 };
-use serde_json::value::RawValue;
-use std::{borrow::Cow, fmt};
+use crate::api::{Error, Key};
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 use uuid::Uuid;
 
@@ -159,27 +157,4 @@ fn differs(column: &str) -> Error {
 fn collate(text: &str) -> String {
     let letters = text.trim_end().nfkd().filter(|&c| !is_combining_mark(c));
     letters.flat_map(char::to_uppercase).collect()
-}
-
-pub(super) type Member<'a> = (Cow<'a, str>, &'a RawValue);
-
-/// The members of a JSON object, in order, with their values as they are written.
-pub(super) fn members(json: &str) -> Option<Vec<Member<'_>>> {
-    #[derive(Deserialize)]
-    struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
-    struct Members;
-
-    impl<'de> Visitor<'de> for Members {
-        type Value = Vec<Member<'de>>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("an object")
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let entries = std::iter::from_fn(|| map.next_entry().transpose());
-            entries.map(|entry| entry.map(|(Name(name), value)| (name, value))).collect()
-        }
-    }
-    serde_json::Deserializer::from_str(json).deserialize_map(Members).ok()
 }

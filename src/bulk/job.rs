@@ -91,7 +91,7 @@ impl<S> Job<S> {
 
     /// Why the job has stopped before the end of its input, if it has.
     pub fn stopped_by(&self) -> Option<Error> {
-        self.plan.pace.lock().stopped_by.clone()
+        self.plan.stopped_by()
     }
 
     fn take_in(&mut self, row: Row, stopped_by: Option<&Error>) {
@@ -113,31 +113,32 @@ impl<S> Job<S> {
                 (identity.ok().and_then(|i| i.id), Status::NotAttempted(cause.clone()))
             }
         };
-        self.report(Outcome { index, row, id, status });
+        self.report(Outcome { index, row, id, status }, false);
     }
 
     fn handle(&mut self, event: Event) {
         match event {
             Event::Admitted => self.waiting_calls -= 1,
-            Event::Ended { entry, status, key_rests_until } => {
+            Event::Ended { entry, status, key_rests_until, was_there } => {
                 self.bytes_in_calls -= entry.bytes();
                 self.backlog.ended(&entry, key_rests_until);
-                self.report(entry.end(status));
+                self.report(entry.end(status), was_there);
             }
         }
     }
 
-    fn report(&mut self, outcome: Outcome) {
+    fn report(&mut self, outcome: Outcome, was_there: bool) {
         self.progress.count(&outcome.status);
         // Ids that are taken must not keep a second run from reaching the rows that it has to add.
         if let Status::Rejected(error) | Status::Unknown(error) = &outcome.status
+            && !was_there
             && error.code() != Some(codes::DUPLICATE_ID)
         {
             let done = self.progress.done();
             while self.failures.pop_front_if(|at| *at + FLOOD_WINDOW <= done).is_some() {}
             self.failures.push_back(done);
             if self.failures.len() > self.most_failures {
-                let (count, last) = (self.failures.len(), error.code().unwrap_or("no code"));
+                let (count, last) = (self.failures.len(), error.code().unwrap_or(error.summary()));
                 let cause =
                     format!("stopped by {count} failures in {FLOOD_WINDOW} rows (last: {last})");
                 self.plan.stop(&Error::new(ErrorKind::NotRun, cause));
@@ -197,7 +198,7 @@ impl<S: Stream<Item = Row>> Stream for Job<S> {
             let (now, stopped_by) = (Instant::now(), job.stopped_by());
             if let Some(cause) = &stopped_by {
                 for entry in job.backlog.take_unsent() {
-                    job.report(entry.end(Status::NotAttempted(cause.clone())));
+                    job.report(entry.end(Status::NotAttempted(cause.clone())), false);
                 }
             }
             let next_key = job.backlog.wake(now);

@@ -48,6 +48,7 @@
 mod backlog;
 mod entry;
 mod job;
+mod members;
 mod outcome;
 mod pace;
 mod plan;

@@ -29,6 +29,10 @@ struct Payload<'a> {
 }
 
 impl Plan {
+    pub(super) fn stopped_by(&self) -> Option<Error> {
+        self.pace.lock().stopped_by.clone()
+    }
+
     /// Starts no more writes. The first cause is kept.
     pub(super) fn stop(&self, cause: &Error) {
         self.pace.lock().stopped_by.get_or_insert_with(|| cause.clone());

@@ -1,6 +1,6 @@
 //! Compares a row with what the table holds.
 
-use super::entry::{Member, members};
+use super::members::{Member, members};
 use serde_json::value::RawValue;
 use std::collections::HashMap;
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};

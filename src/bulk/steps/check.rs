@@ -77,7 +77,8 @@ impl Task {
             (Finding::Absent | Finding::Hidden, None) => return self.not_written(row, asked, next),
         };
         // The id is taken, so a call that is still running can only fail, and the key need not rest.
-        let doubt = row.doubt.take();
+        row.doubt.iter_mut().for_each(|doubt| doubt.until = asked);
+        let doubt = row.doubt.as_ref().map(|doubt| doubt.error.clone());
         match (likeness, row.identity.is_derived, doubt) {
             (Likeness::Same, _, doubt) | (Likeness::Plausible, false, doubt) => {
                 self.written(row, doubt.is_none())
@@ -87,7 +88,7 @@ impl Task {
                 next.add(Step::Isolate, row);
             }
             // It is another's row, or ours as a plug-in has changed it.
-            (Likeness::Differs, false, Some(doubt)) => row.end(Status::Unknown(doubt.error)),
+            (Likeness::Differs, false, Some(doubt)) => row.end(Status::Unknown(doubt)),
             (Likeness::Differs, false, None) => match row.clash.take() {
                 Some(clash) => self.rejected(row, clash),
                 // Sent, so that the server words the rejection.
@@ -120,6 +121,9 @@ impl Task {
         if trouble == Trouble::Fatal || row.failed_checks > MOST_FAILED_CHECKS {
             self.plan.stop(error);
             return row.give_up(error);
+        }
+        if let Some(cause) = self.plan.stopped_by().filter(|_| trouble == Trouble::Busy) {
+            return row.give_up(&cause);
         }
         next.add_after(self.back_off(row.failed_checks + 1), Step::Check, row);
     }

@@ -16,6 +16,8 @@ pub(in crate::bulk) enum Event {
         entry: Entry,
         status: Status,
         key_rests_until: Option<Instant>,
+        /// It was to be created, and an earlier run or call had done that.
+        was_there: bool,
     },
 }
 
@@ -81,7 +83,12 @@ impl Held {
     fn report(&mut self, status: Status) {
         let key_rests_until = self.doubt.as_ref().map(|doubt| doubt.until);
         if let Some(entry) = self.entry.take() {
-            let _ = self.events.send(Event::Ended { entry, status, key_rests_until });
+            let _ = self.events.send(Event::Ended {
+                entry,
+                status,
+                key_rests_until,
+                was_there: self.overwrites,
+            });
         }
     }
 }

@@ -108,8 +108,7 @@ impl Task {
         if !wait.is_zero() {
             sleep(wait).await;
         }
-        let stopped_by = self.plan.pace.lock().stopped_by.clone();
-        match (step, stopped_by) {
+        match (step, self.plan.stopped_by()) {
             (Step::Check, _) => self.check(rows).await,
             (Step::Send, None) => self.send_together(rows).await,
             (Step::Isolate, None) => self.send_singly(rows).await,

@@ -1,6 +1,11 @@
+mod queries;
+
 use crate::support::*;
 use dataverse_emulator::{Fault, Limit};
-use dataverse_tower::api::{Bypass, Client, Decimal, ErrorKind, Key, Literal, Uuid};
+use dataverse_tower::{
+    Priority,
+    api::{Bypass, Client, Decimal, ErrorKind, Key, Literal, Uuid},
+};
 use futures_util::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -142,6 +147,7 @@ async fn options_hold_for_one_call_only() {
     let other = emulator.add_user("other");
     let create = |name| client.create("accounts", &account(name));
     let special = create("1").impersonate(other.object_id().parse().unwrap());
+    let special = special.bypass(Bypass::Step(Uuid::max())).bypass(Bypass::Step(Uuid::nil()));
     special.bypass(Bypass::Async).bypass(Bypass::Sync).bypass(Bypass::Flows).await.unwrap();
     create("2").await.unwrap();
 
@@ -151,6 +157,8 @@ async fn options_hold_for_one_call_only() {
         Some("CustomSync,CustomAsync")
     );
     assert_eq!(special.header("mscrm.suppresscallbackregistrationexpanderjob"), Some("true"));
+    let steps = format!("{},{}", Uuid::max(), Uuid::nil());
+    assert_eq!(special.header("mscrm.bypassbusinesslogicexecutionstepids"), Some(&*steps));
     assert!(plain.headers.keys().all(|name| !name.as_str().starts_with("mscrm")));
     let is_others = |row: &Value| row["_createdby_value"] == other.user_id();
     assert_eq!(emulator.rows("accounts").iter().map(is_others).collect::<Vec<_>>(), [true, false]);
@@ -181,84 +189,19 @@ async fn rows_are_associated_and_disassociated() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn values_in_queries_stay_values() {
-    let (_emulator, client) = typed(&["a"]);
-    add_accounts(&client, AWKWARD).await;
-    let as_attribute = r#"<condition attribute="name" operator="eq" value="@name"/>"#;
-    let as_element =
-        r#"<condition attribute="name" operator="in"><value>@name</value></condition>"#;
-    for name in AWKWARD {
-        let query = client.query("accounts").filter("name eq @name").filter("name ne null");
-        let found: Vec<Account> =
-            query.param("name", "replaced").param("name", name).rows().try_collect().await.unwrap();
-        assert_eq!(found, [account(name)]);
-
-        for condition in [as_attribute, as_element] {
-            let xml = format!(
-                r#"<fetch><entity name="account"><attribute name="name"/><filter>{condition}</filter></entity></fetch>"#
-            );
-            let rows = client.fetch_xml("accounts", &xml).param("name", name).rows();
-            assert_eq!(
-                rows.try_collect::<Vec<Account>>().await.unwrap(),
-                [account(name)],
-                "{condition}"
-            );
-        }
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn queries_follow_pages_as_one_identity() {
-    let (emulator, client) = typed(&["a", "b"]);
-    let names: Vec<_> = (10..35).map(|number| format!("a + b {number}")).collect();
-    add_accounts(&client, &names).await;
-    let query = client.query("accounts").select(["name"]).order_by(["name"]).page_size(10);
-    let xml = r#"<fetch count="10"><entity name="account"><attribute name="name"/><order attribute="name"/></entity></fetch>"#;
-
-    for rows in [query.clone().rows(), client.fetch_xml("accounts", xml).rows()] {
-        let before = emulator.calls().len();
-        emulator.inject(
-            Fault::throttle(Limit::Requests, 9)
-                .when(|call| call.uri.query().unwrap().contains("cookie")),
+async fn a_call_is_busy_whether_the_server_or_the_queue_turned_it_away() {
+    let (emulator, client) = typed(&["a"]);
+    let create = || client.create("accounts", &account("x")).priority(Priority::Interactive);
+    emulator.inject(Fault::status(503));
+    assert!(!create().await.unwrap_err().is_busy());
+    emulator.inject(Fault::throttle(Limit::Requests, 60));
+    for kind in [ErrorKind::Refused, ErrorKind::NotRun] {
+        let error = create().await.unwrap_err();
+        assert_eq!(
+            (error.kind(), error.is_busy(), error.retry_after().is_some()),
+            (kind, true, true)
         );
-        let found: Vec<String> = rows.map_ok(|row: Account| row.name).try_collect().await.unwrap();
-        assert_eq!(found, names);
-        let calls = emulator.calls().split_off(before);
-        assert_eq!(calls.len(), 4);
-        assert!(calls.iter().all(|call| call.user == calls[0].user));
     }
-    for top in [0, 3, 10, 13] {
-        assert_eq!(query.clone().top(top).rows::<Value>().count().await, top);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_link_to_another_host_is_followed_at_home() {
-    let (emulator, client) = typed(&["a"]);
-    add_accounts(&client, ["stored"]).await;
-    let page =
-        json!({ "value": [], "@odata.nextLink": "https://elsewhere.test/api/data/v9.2/accounts" });
-    emulator.inject(Fault::status(200).body("application/json", page.to_string()));
-    let found: Vec<Account> = client.query("accounts").rows().try_collect().await.unwrap();
-    assert_eq!(found, [account("stored")]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_query_that_cannot_be_sent_ends_with_the_cause() {
-    let (emulator, client) = typed(&["a"]);
-    let long = client.query("accounts").filter("name eq @v").param("v", "x".repeat(40_000));
-    for (rows, cause) in [
-        (long.rows::<Value>(), "limit of 32768"),
-        (client.query("accounts").param("v", f64::NAN).rows(), "finite"),
-        (client.query("accounts").param("v", Literal::date_time("1 or 2")).rows(), "a date"),
-        (client.fetch_xml("accounts", "<fetch></entity>").rows(), "FetchXML is not valid"),
-        (client.fetch_xml("accounts", "<fetch top='@n'/>").rows(), "@n has been given no value"),
-        (client.fetch_xml("accounts", "<fetch/>").param("v", 1).rows(), "exactly @v"),
-    ] {
-        let [Err(error)] = &rows.collect::<Vec<_>>().await[..] else { panic!("{cause}") };
-        assert!(error.to_string().contains(cause), "{error}");
-    }
-    assert!(emulator.calls().is_empty());
 }
 
 #[tokio::test(start_paused = true)]
