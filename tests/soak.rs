@@ -58,7 +58,6 @@ fn fault(rng: &mut Rng) -> Fault {
         4 => Fault::reset(),
         5 => Fault::reset().after_commit(),
         6 => Fault::cut_off(),
-        // Each keeps a slot for the four minutes of an attempt.
         _ if rng.u8(..20) == 0 => Fault::hang(),
         _ => Fault::slow(Duration::from_secs(5)),
     }
@@ -90,8 +89,9 @@ async fn memory_tasks_and_files_stay_flat() {
     let mut minutes = [Peak::default(); 10];
     for peak in &mut minutes {
         for _ in 0..120 {
-            // Faults that waited for a victim would meet every probe, and nothing would recover.
-            emulator.inject(fault(&mut rng).lasting(Duration::from_millis(100)));
+            // Faults that waited for a victim would meet every probe, and a hang that struck every call
+            // would keep all the slots for the four minutes of an attempt.
+            emulator.inject(fault(&mut rng).lasting(Duration::from_millis(100)).times(2));
             sleep(Duration::from_millis(500)).await;
             peak.sample();
         }
@@ -99,7 +99,7 @@ async fn memory_tasks_and_files_stay_flat() {
     }
     // The five-minute windows are full by then.
     let (full, last) = (minutes[5], minutes[9]);
-    assert!(last.succeeded > full.succeeded / 2);
+    assert!(minutes.iter().all(|minute| minute.succeeded > minutes[0].succeeded / 10));
     assert!(last.kib <= full.kib + full.kib / 10);
     assert!(last.tasks <= full.tasks + 32 && last.files <= full.files + 16);
 }

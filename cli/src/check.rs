@@ -55,21 +55,13 @@ async fn examine(dataverse: &Dataverse) -> Vec<Finding> {
     };
     let pool = dataverse.pool().snapshot();
     let good = signed_in.into_iter().map(|identity| (identity.identity.clone(), Ok(identity)));
-    let results =
-        good.chain(problems.into_iter().map(|(name, problem)| (name, Err(with_cure(problem)))));
+    let results = good.chain(problems.into_iter().map(|(name, problem)| (name, Err(problem))));
     let signals =
         |name: &str| pool.identity(name).map(|identity| identity.signals).unwrap_or_default();
     let mut findings: Vec<_> =
         results.map(|(name, result)| Finding { signals: signals(&name), name, result }).collect();
     findings.sort_by(|a, b| a.name.cmp(&b.name));
     findings
-}
-
-fn with_cure(mut problem: String) -> String {
-    if problem.contains("UnknownIssuer") {
-        problem += "; name the certificate of its authority in SSL_CERT_FILE";
-    }
-    problem
 }
 
 impl Finding {

@@ -188,7 +188,8 @@ impl Fault {
         self
     }
 
-    /// Strikes this many requests. The default is one.
+    /// Strikes this many requests. The default is one. Those without a token are passed over, so
+    /// that a client's search for its tenant does not use the fault up.
     pub fn times(mut self, times: usize) -> Self {
         self.times = Some(times);
         self
@@ -223,8 +224,11 @@ impl Script {
         self.0.retain(|(fault, since)| {
             fault.times != Some(0) && fault.lasting.is_none_or(|lasting| now - *since < lasting)
         });
+        let is_anonymous = scope == Scope::Request && call.header("authorization").is_none();
         let (fault, _) = self.0.iter_mut().find(|(fault, _)| {
-            fault.scope == scope && fault.conditions.iter().all(|condition| condition(call))
+            fault.scope == scope
+                && !(is_anonymous && fault.times.is_some())
+                && fault.conditions.iter().all(|condition| condition(call))
         })?;
         fault.times = fault.times.map(|times| times - 1);
         Some(fault.clone())

@@ -40,6 +40,7 @@ impl Environment {
     }
 
     /// A `WhoAmI` request without credentials.
+    #[doc(hidden)]
     pub fn who_am_i(&self) -> Request<Body> {
         let mut request = Request::new(Body::empty());
         *request.uri_mut() = (self.origin).resolve(&Uri::from_static("/api/data/v9.2/WhoAmI"));

@@ -68,6 +68,11 @@ impl Error {
         self.0.delivery
     }
 
+    /// The cause in words. It holds no secret and nothing of any row.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
     /// How long from now until trying again can succeed, where that is known.
     pub fn retry_after(&self) -> Option<Duration> {
         (self.0.retry_at).map(|at| at.saturating_duration_since(Instant::now()))
@@ -87,9 +92,7 @@ impl Error {
     /// whatever its method. The connect errors of hyper's client need no wrapping.
     pub fn connect(source: impl Into<BoxError>) -> Self {
         let source = source.into();
-        // The outer errors of a chain can hold the URL, and with it a row id.
-        let root = chain(&*source).last().map(ToString::to_string);
-        let message = format!("could not connect: {}", root.unwrap_or_default());
+        let message = format!("could not connect: {}", root_cause(&*source));
         Self::not_sent(ErrorKind::Connect, message).caused_by(source)
     }
 
@@ -152,10 +155,6 @@ impl Error {
         self
     }
 
-    pub(crate) fn message(&self) -> &str {
-        &self.0.message
-    }
-
     pub(crate) fn receipt_mut(&mut self) -> &mut Receipt {
         self.0.receipt.get_or_insert_with(Receipt::new)
     }
@@ -170,6 +169,10 @@ impl From<BoxError> for Error {
             Err(other) if classify::is_connect_error(&*other) => Self::connect(other),
             Err(other) if chain(&*other).any(is_timeout) => {
                 Self::unknown(ErrorKind::TimedOut, "the transport timed out").caused_by(other)
+            }
+            Err(other) if chain(&*other).any(is_of_connection) => {
+                let message = format!("the transport failed: {}", root_cause(&*other));
+                Self::unknown(ErrorKind::Transport, message).caused_by(other)
             }
             Err(other) => {
                 Self::unknown(ErrorKind::Transport, "the transport failed").caused_by(other)
@@ -228,6 +231,24 @@ fn is_timeout(error: &(dyn StdError + 'static)) -> bool {
     error.is::<tower::timeout::error::Elapsed>()
         || error.is::<tokio::time::error::Elapsed>()
         || error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::TimedOut)
+}
+
+/// Any other error is somebody's own, and may quote the request.
+fn is_of_connection(error: &(dyn StdError + 'static)) -> bool {
+    #[cfg(feature = "hyper")]
+    if error.is::<hyper_util::client::legacy::Error>() {
+        return true;
+    }
+    error.is::<io::Error>()
+}
+
+/// The outer errors of a chain can hold the URL, and with it a row id.
+fn root_cause(error: &(dyn StdError + 'static)) -> String {
+    let cause = chain(error).last().unwrap_or(error).to_string();
+    match cause.contains("UnknownIssuer") {
+        true => cause + "; name the certificate of its authority in SSL_CERT_FILE",
+        false => cause,
+    }
 }
 
 fn chain<'a>(

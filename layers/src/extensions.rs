@@ -65,6 +65,7 @@ impl WaitLimit {
     }
 
     /// The limit that holds for a request with these extensions, when its stack sets none.
+    #[doc(hidden)]
     pub fn of(extensions: &http::Extensions) -> Self {
         let priority = extensions.get().copied().unwrap_or_default();
         (extensions.get().copied()).unwrap_or_else(|| Self::default_for(priority))

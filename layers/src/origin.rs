@@ -4,7 +4,6 @@ use http::{
     uri::{Authority, Scheme},
 };
 use std::{fmt, net::IpAddr};
-use tower::ServiceExt;
 
 /// The scheme, host and port of a URL that is safe to send secrets to: HTTPS, or HTTP on loopback.
 ///

@@ -58,6 +58,7 @@ impl Receipt {
     }
 
     /// Whether the reply, or a part of it, made the pool pause the identity.
+    #[doc(hidden)]
     pub fn has_paused(&self) -> bool {
         let pauses = matches!(self.verdict, Some(Verdict::Throttled(t)) if t.pauses_identity());
         pauses && self.setback.is_some()

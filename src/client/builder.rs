@@ -130,7 +130,7 @@ impl Builder {
     }
 
     /// Limits each identity to a number of calls in flight, or as a strategy decides. The default
-    /// is [`Auto`].
+    /// is [`Auto`], and 0 holds every request back.
     ///
     /// With a shared budget, a number holds for all workers together, and a strategy for this one.
     pub fn concurrency(self, limit: impl Sizing) -> Self {

@@ -1,11 +1,12 @@
 use super::Dataverse;
-use crate::{Body, HoldSlot, Operation, Pinned, Receipt, WaitLimit};
+use crate::{Body, HoldSlot, Operation, Pinned, Receipt, WaitLimit, api::WhoAmI};
 use futures_util::{StreamExt, future::join_all, stream};
 use http::Request;
-use serde::Deserialize;
+
 use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
+use uuid::Uuid;
 
 const IDENTITIES_AT_ONCE: usize = 16;
 const CONNECTIONS_PER_IDENTITY: usize = 4;
@@ -21,9 +22,9 @@ pub struct SignedIn {
     /// Its name in the pool.
     pub identity: Arc<str>,
     /// The id of its application user.
-    pub user_id: String,
+    pub user_id: Uuid,
     /// The id of the organization.
-    pub organization_id: String,
+    pub organization_id: Uuid,
     /// How long its `WhoAmI` took, once admitted.
     pub latency: Duration,
 }
@@ -36,13 +37,6 @@ pub struct WarmUpError {
     pub problems: Vec<(Arc<str>, String)>,
     /// The others, which can be used.
     pub signed_in: Vec<SignedIn>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct WhoAmI {
-    user_id: String,
-    organization_id: String,
 }
 
 impl Dataverse {
@@ -92,7 +86,7 @@ impl Dataverse {
             let status = || format!("WhoAmI was answered with {}", head.status);
             return Err(trouble.map_or_else(status, |trouble| trouble.to_string()).into());
         }
-        let WhoAmI { user_id, organization_id } = serde_json::from_slice(&body.bytes().await?)
+        let WhoAmI { user_id, organization_id, .. } = serde_json::from_slice(&body.bytes().await?)
             .map_err(|_| "the answer to WhoAmI is not Dataverse's; check the URL")?;
         Ok(SignedIn { identity: name.clone(), user_id, organization_id, latency })
     }
@@ -101,12 +95,12 @@ impl Dataverse {
 fn check_against(others: &[SignedIn], identity: SignedIn) -> Result<SignedIn, String> {
     for other in others {
         let name = &other.identity;
-        if !other.organization_id.eq_ignore_ascii_case(&identity.organization_id) {
+        if other.organization_id != identity.organization_id {
             return Err(format!(
                 "it is in another organization than `{name}`; give each organization a pool"
             ));
         }
-        if other.user_id.eq_ignore_ascii_case(&identity.user_id) {
+        if other.user_id == identity.user_id {
             return Err(format!(
                 "it is the same user as `{name}`, so they share one set of limits; give each its own \
                  app registration"

@@ -100,7 +100,8 @@ fn parse(text: &str, folder: &Path) -> Result<Config, Mistake> {
             .parse()
             .map_err(|error: ConfigError| (Some(url.span().start), error.to_string()))
     });
-    let (origin, mut config): (Option<Origin>, _) = (origin.transpose()?, Config::of_process());
+    let origin: Option<Origin> = origin.transpose()?;
+    let mut config = Config::of_process().map_err(|error| (None, error.to_string()))?;
     for (name, identity) in settings.identities {
         let at = Some(identity.span().start);
         let identity = match identity.into_inner() {

@@ -47,15 +47,9 @@ impl Config {
 
     /// The settings in the variables, other than identities.
     #[cfg(feature = "config-file")]
-    fn of_process() -> Self {
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        Self {
-            name: Some("dataverse".into()),
-            identities: BTreeMap::new(),
-            shared_budget: variable("DATAVERSE_SHARED_BUDGET"),
-            authority_host: variable("AZURE_AUTHORITY_HOST"),
-            ssl_cert_file: variable("SSL_CERT_FILE").map(PathBuf::from),
-        }
+    fn of_process() -> Result<Self, ConfigError> {
+        let is_identity = |name: &OsString| name.to_string_lossy().contains("_CONNECTION_STRING");
+        Self::read_vars("DATAVERSE", env::vars_os().filter(|(name, _)| !is_identity(name)))
     }
 
     /// Reads `vars`, such as [`std::env::vars_os`], with `prefix` in place of `DATAVERSE`. The
@@ -68,10 +62,24 @@ impl Config {
         K: Into<OsString>,
         V: Into<OsString>,
     {
+        let vars = vars.into_iter().map(|(variable, value)| (variable.into(), value.into()));
+        let config = Self::read_vars(prefix, vars)?;
+        match config.identities.is_empty() {
+            false => Ok(config),
+            true => Err(ConfigError::new(format!(
+                "set {prefix}_CONNECTION_STRING, or {prefix}_CONNECTION_STRING_<NAME> for each identity, to \
+                 AuthType=ClientSecret;Url=https://<org>.crm.dynamics.com;ClientId=<id>;ClientSecret=<secret>"
+            ))),
+        }
+    }
+
+    fn read_vars(
+        prefix: &str,
+        vars: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<Self, ConfigError> {
         let stem = format!("{prefix}_CONNECTION_STRING");
         let mut config = Self { name: Some(prefix.to_lowercase()), ..Self::default() };
         for (variable, value) in vars {
-            let (variable, value) = (variable.into(), value.into());
             let Some(variable) = variable.to_str().filter(|_| !value.is_empty()) else { continue };
             let invalid =
                 |cause: &dyn fmt::Display| ConfigError::new(format!("{variable}: {cause}"));
@@ -93,13 +101,7 @@ impl Config {
                 config.ssl_cert_file = Some(value.into());
             }
         }
-        match config.identities.is_empty() {
-            false => Ok(config),
-            true => Err(ConfigError::new(format!(
-                "set {stem}, or {stem}_<NAME> for each identity, to \
-                 AuthType=ClientSecret;Url=https://<org>.crm.dynamics.com;ClientId=<id>;ClientSecret=<secret>"
-            ))),
-        }
+        Ok(config)
     }
 }
 

@@ -3,6 +3,11 @@
 use crate::{Environment, Origin, auth::TokenError};
 use azure_core::cloud::{CloudConfiguration, CustomConfiguration};
 use http::{HeaderMap, StatusCode, Uri, header};
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// Less than a whole sign-in may take, so that the error names the environment and not Entra.
+const PATIENCE: Duration = Duration::from_secs(25);
 
 /// The Entra authorities of the public and the sovereign clouds.
 const KNOWN_AUTHORITIES: [&str; 4] = [
@@ -48,10 +53,12 @@ impl SignInPoint {
 
     async fn ask(environment: &Environment) -> Result<Self, TokenError> {
         let origin = environment.origin();
+        let unreachable =
+            |cause: &str| TokenError::transient(format!("{origin} cannot be reached: {cause}"));
         let response =
-            (environment.transport().send(environment.who_am_i()).await).map_err(|error| {
-                TokenError::transient(format!("{origin} cannot be reached: {error}"))
-            })?;
+            timeout(PATIENCE, environment.transport().send(environment.who_am_i())).await;
+        let response = response.map_err(|_| unreachable("it gave no answer within 25 s"))?;
+        let response = response.map_err(|error| unreachable(error.message()))?;
         let status = response.status();
         Self::from_challenge(response.headers()).ok_or_else(|| {
             let message =

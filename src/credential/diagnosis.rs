@@ -36,7 +36,8 @@ pub(super) fn diagnose(error: azure_core::Error) -> TokenError {
         return TokenError::permanent("the managed identity is not assigned to this resource");
     }
     if let Some(transport) = chain().find_map(|error| error.downcast_ref::<crate::Error>()) {
-        return TokenError::transient(format!("the token endpoint cannot be reached: {transport}"));
+        let cause = transport.message();
+        return TokenError::transient(format!("the token endpoint cannot be reached: {cause}"));
     }
     let mut kinds = chain().filter_map(|error| error.downcast_ref()).map(azure_core::Error::kind);
     let unreadable = kinds.find_map(|kind| match kind {

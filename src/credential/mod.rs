@@ -18,7 +18,7 @@ use azure_identity::{
     WorkloadIdentityCredential, WorkloadIdentityCredentialOptions,
 };
 use http_client::HttpClient;
-use std::{fmt, path::PathBuf, sync::Arc};
+use std::{error::Error as _, fmt, path::PathBuf, sync::Arc};
 use tokio::sync::OnceCell;
 
 /// How one identity signs in, on azure_identity.
@@ -161,7 +161,8 @@ impl Credential {
             }
         };
         let credential = credential.map_err(|error| {
-            TokenError::permanent(format!("the credential is unusable: {error}"))
+            let cause = error.source().map(|cause| format!(": {cause}")).unwrap_or_default();
+            TokenError::permanent(format!("the credential is unusable: {error}{cause}"))
         })?;
         let scope = format!("{}/.default", environment.origin());
         let token = credential.get_token(&[&scope], None).await.map_err(diagnosis::diagnose)?;

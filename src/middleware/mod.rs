@@ -5,9 +5,11 @@
 //! [`Error`] comes back as [`reqwest_middleware::Error::Middleware`], to be downcast.
 //!
 //! Build the client with `redirect(Policy::none())`: reqwest follows redirects below all
-//! middleware, and a write that fails after one has an unknown outcome. To tell that from a write
-//! that never connected, middleware further down gets the body of a write as a stream. Add no other
-//! retry middleware, since it would multiply attempts and can resend writes.
+//! middleware, where it turns a write that is answered with 301, 302 or 303 into a `GET`. If that
+//! fails, the write's outcome is unknown; if it goes to the write's own URL and is throttled, the
+//! write is sent again. To tell a redirected write from one that never connected, middleware further
+//! down gets its body as a stream. Add no other retry middleware, since it would multiply attempts
+//! and can resend writes.
 //!
 //! # Example
 //!

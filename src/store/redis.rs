@@ -64,8 +64,8 @@ impl RedisStore {
     }
 
     fn build(url: &str, certificates: Option<TlsCertificates>) -> Result<Self, ConfigError> {
-        if url.starts_with("rediss") {
-            // The redis crate uses the process's provider, and panics if rustls cannot choose one.
+        if certificates.is_some() || !(url.starts_with("redis:") || url.starts_with("redis+")) {
+            // For TLS the redis crate uses the process's provider, and panics if rustls cannot choose.
             let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
         // A record can take two writes, and the second would wait 40 ms for an acknowledgement.
@@ -126,7 +126,7 @@ impl RedisStore {
     {
         let mut may_repeat = true;
         loop {
-            let error = match work(self.connect().await?).await {
+            let error = match work(self.connect().await.map_err(without_detail)?).await {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
             };
@@ -190,6 +190,14 @@ impl RedisStore {
             }
         }
         Ok(())
+    }
+}
+
+/// A server that does not know `AUTH` answers by quoting it, password and all.
+fn without_detail(error: RedisError) -> RedisError {
+    match error.detail().is_some_and(|detail| detail.contains("unknown command")) {
+        true => (error.kind(), "the server does not know a command of the sign-in").into(),
+        false => error,
     }
 }
 

@@ -97,7 +97,7 @@ async fn a_reload_changes_the_identities_or_nothing() {
     let signed_in = async || {
         let identities = dataverse.warm_up().await.unwrap().into_iter();
         let mut pairs: Vec<_> =
-            identities.map(|one| (one.identity.to_string(), one.user_id)).collect();
+            identities.map(|one| (one.identity.to_string(), one.user_id.to_string())).collect();
         pairs.sort();
         pairs
     };
@@ -122,4 +122,11 @@ async fn a_reload_changes_the_identities_or_nothing() {
         signed_in().await,
         [("c".into(), users[0].user_id()), ("d".into(), third.user_id())]
     );
+}
+
+#[test]
+fn root_certificates_are_found_beside_the_file() {
+    let (config, folder) =
+        read_as(|text| text.into(), &format!("ssl_cert_file = 'ca.pem'\n{CLEAN}"));
+    assert_eq!(config.unwrap().ssl_cert_file, Some(folder.path().join("ca.pem")));
 }

@@ -5,7 +5,13 @@ use azure_core::credentials::{AccessToken, TokenCredential, TokenRequestOptions}
 use dataverse_emulator::{AppUser, Emulator, Fault, Standing};
 use dataverse_tower::{Credential, Dataverse, Delivery, ErrorKind, Transport};
 use futures_util::future::join_all;
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 use tokio::time::{Instant, sleep};
 
 fn with_one(emulator: &Emulator, credential: Credential) -> Dataverse {
@@ -119,8 +125,10 @@ async fn a_passing_entra_error_is_waited_out_and_an_odd_answer_is_not_echoed() {
 async fn a_wrong_url_is_named_within_30_seconds() {
     for (fault, cause, seconds) in [
         (Fault::status(200).body("text/html", "<html>"), "check the URL", 1),
-        (Fault::refuse_connection(), "could not connect", 30),
-        (Fault::hang(), "no token came", 31),
+        (Fault::refuse_connection(), "cannot be reached: could not connect", 30),
+        (Fault::reset(), "cannot be reached: the transport failed: ", 30),
+        (Fault::hang().at_token_endpoint(), "no token came", 31),
+        (Fault::hang(), "dataverse.test cannot be reached: it gave no answer", 31),
     ] {
         let emulator = Emulator::default();
         emulator.inject(fault.always());
@@ -240,6 +248,18 @@ async fn any_token_credential_works() {
     let emulator = Emulator::default();
     let credential = Credential::from_token_credential(Arc::new(Mine(emulator.add_user("a"))));
     assert_eq!(status(&with_one(&emulator, credential), read()).await, 200);
+
+    let (user, made) = (emulator.add_user("b"), Arc::new(AtomicUsize::new(0)));
+    let count = made.clone();
+    let credential = Credential::from_factory(move || {
+        count.fetch_add(1, Relaxed);
+        Ok(Arc::new(Mine(user.clone())))
+    });
+    emulator.inject(Fault::status(401));
+    assert_eq!(
+        (status(&with_one(&emulator, credential), read()).await, made.load(Relaxed)),
+        (200, 2)
+    );
 }
 
 #[tokio::test(start_paused = true)]

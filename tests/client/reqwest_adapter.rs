@@ -159,6 +159,7 @@ async fn a_write_whose_redirect_is_throttled_is_not_replayed() {
         .inject(Fault::throttle(Limit::Requests, 1).when(|call| call.uri.path() == ACCOUNTS));
     let error = ours(rig.create(&rig.plain_client()).send().await.unwrap_err());
     assert_eq!((error.delivery(), rig.emulator.rows("accounts").len()), (Delivery::Unknown, 1));
+    assert!(error.to_string().contains("redirect(Policy::none())"), "{error}");
 }
 
 #[tokio::test]

@@ -70,7 +70,7 @@ async fn warm_up_signs_everyone_in_side_by_side_and_only_reads() {
     assert!(
         signed_in
             .iter()
-            .map(|identity| identity.user_id.clone())
+            .map(|identity| identity.user_id.to_string())
             .eq(users.iter().map(|user| user.user_id()))
     );
     assert!(emulator.calls().iter().all(|call| call.method == "GET"));
@@ -86,7 +86,9 @@ async fn warm_up_names_each_identity_that_does_not_belong() {
         with_users(in_process(&emulator), &emulator, &["good", "stranger", "expired", "abroad"]);
     users[1].set_standing(Standing::NotAMember);
     users[2].set_standing(Standing::SecretExpired);
-    let abroad = r#"{"UserId":"1","OrganizationId":"2"}"#;
+    let id = users[3].user_id();
+    let abroad =
+        serde_json::json!({ "UserId": id, "BusinessUnitId": id, "OrganizationId": id }).to_string();
     emulator
         .inject(Fault::status(200).body("application/json", abroad).for_user("abroad").always());
     let user = users[0].clone();

@@ -30,7 +30,9 @@ async fn check_shows_each_identity_and_only_reads() {
 async fn check_names_the_cause_and_the_cure() {
     type Spoil = fn(&Site, String) -> String;
     fn answer_as(site: &Site, user: String, organization: &str) {
-        let body = json!({ "UserId": user, "OrganizationId": organization }).to_string();
+        let body =
+            json!({ "UserId": user, "BusinessUnitId": user, "OrganizationId": organization })
+                .to_string();
         site.emulator
             .inject(Fault::status(200).body("application/json", body).for_user("b").always());
     }
@@ -46,7 +48,9 @@ async fn check_names_the_cause_and_the_cure() {
         ),
         (|site, _| site.users[0].connection_string(site.server.url()), "its own app registration"),
         (
-            |site, text| (answer_as(site, site.users[1].user_id(), "another"), text).1,
+            |site, text| {
+                (answer_as(site, site.users[1].user_id(), &site.users[1].user_id()), text).1
+            },
             "another organization than `a`",
         ),
         (|_, text| text.replace("127.0.0.1", "localhost"), "one environment"),

@@ -222,7 +222,11 @@ impl Trip {
         if let Some(slot) = self.claim.take() {
             response.body_mut().hold(slot);
         }
-        response.extensions_mut().insert(receipt);
+        if let Some(Receipt { ids: ids @ Some(_), .. }) = response.extensions_mut().insert(receipt)
+        {
+            // RequestIdLayer is below.
+            response.extensions_mut().get_or_insert_with(Receipt::new).ids = ids;
+        }
     }
 
     #[cold]
@@ -240,7 +244,7 @@ impl Trip {
         if error.pool().is_none() {
             error = error.with_pool(Arc::new(self.claim.queue.pool.snapshot()), None);
         }
-        *error.receipt_mut() = receipt;
+        *error.receipt_mut() = Receipt { ids: error.receipt_mut().ids.take(), ..receipt };
         error
     }
 

@@ -68,7 +68,7 @@ impl Budget {
         Self { requests: None, execution_time: None, window: Duration::from_secs(300) }
     }
 
-    /// At most this many requests, over all web servers and of any priority.
+    /// At most this many requests, over all web servers and of any priority. With 0, all wait.
     pub fn requests(self, requests: u64) -> Self {
         Self { requests: Some(requests), ..self }
     }

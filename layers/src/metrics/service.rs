@@ -2,7 +2,7 @@ use super::{
     Recorder,
     call::{CallRecorder, Ending},
 };
-use crate::{Error, Operation, Receipt, observe::Observer};
+use crate::{Error, Operation, Receipt, Ticket, observe::Observer};
 use http::{Method, Request, Response};
 use opentelemetry::StringValue;
 use pin_project_lite::pin_project;
@@ -15,6 +15,9 @@ use std::{
 use tokio::time::Instant;
 use tower::{BoxError, Service};
 use tracing::{Span, field::Empty};
+
+const BELOW_ADMISSION: &str = "MetricsLayer would see no waits, attempts or throttles; put it \
+    outside the other layers";
 
 /// Records each call and its attempts. See the [module docs](super).
 #[derive(Clone, Debug)]
@@ -51,7 +54,9 @@ where
         let recorder = CallRecorder::new(self.recorder.clone(), operation);
         request.extensions_mut().insert(Observer(recorder.clone()));
         let call = Call { recorder: Some(recorder), started: Instant::now(), span };
-        ResponseFuture { response: call.span.in_scope(|| self.inner.call(request)), call }
+        let is_in_place = request.extensions().get::<Ticket>().is_none();
+        let response = is_in_place.then(|| call.span.in_scope(|| self.inner.call(request)));
+        ResponseFuture { response, call }
     }
 }
 
@@ -73,8 +78,7 @@ fn operation<B>(request: &Request<B>) -> StringValue {
 pin_project! {
     /// The response future of [`Metrics`].
     pub struct ResponseFuture<F> {
-        #[pin]
-        response: F,
+        #[pin] response: Option<F>,
         call: Call,
     }
 }
@@ -111,8 +115,12 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let span = &this.call.span;
-        let mut result =
-            ready!(span.in_scope(|| this.response.poll(cx))).map_err(Error::from_inner);
+        let mut result = match this.response.as_pin_mut() {
+            Some(response) => {
+                ready!(span.in_scope(|| response.poll(cx))).map_err(Error::from_inner)
+            }
+            None => Err(Error::misconfigured(BELOW_ADMISSION)),
+        };
         if !span.is_disabled() {
             span.record("status", result.as_ref().ok().map(|response| response.status().as_u16()));
             let receipt = Receipt::of(&mut result);

@@ -6,6 +6,7 @@ use super::{
 };
 use crate::{
     Body, Error, Receipt, Ticket, WaitLimit,
+    batch::Seat,
     classify::{self, Classified, Verdict},
     handle::Handle,
     observe::{Observation, Observer},
@@ -17,6 +18,7 @@ use pin_project_lite::pin_project;
 use std::{
     fmt, mem,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 use tokio::time::Instant;
@@ -24,6 +26,9 @@ use tower::{BoxError, Service};
 
 const BELOW_ADMISSION: &str = "ThrottleRetryLayer would replay on a slot that is taken already; \
     put it outside the balancer, breaker, limit, budget and auth layers";
+
+const BELOW_BATCH: &str = "ThrottleRetryLayer would not see the replies to batched requests; put \
+    it outside the batch layer";
 
 pin_project! {
     /// The response future of [`ThrottleRetry`](super::ThrottleRetry).
@@ -41,8 +46,8 @@ pin_project! {
 pin_project! {
     #[project = StepProj]
     enum Step<S, F> {
-        Misplaced,
-        // `service` has been polled ready.
+        Misplaced { fix: &'static str },
+ // `service` has been polled ready.
         Buffering { body: BoxFuture<Result<(Body, Reservation), Error>>, service: S },
         Sent { #[pin] response: F },
         Classifying { classified: BoxFuture<Classified> },
@@ -77,7 +82,9 @@ impl<S: Service<Request<Body>> + Clone> ResponseFuture<S> {
         };
         let buffers = &shared.settings.buffers;
         let step = if call.head.extensions.get::<Ticket>().is_some() {
-            Step::Misplaced
+            Step::Misplaced { fix: BELOW_ADMISSION }
+        } else if call.head.extensions.get::<Arc<Seat>>().is_some() {
+            Step::Misplaced { fix: BELOW_BATCH }
         } else if !call.body.is_streaming() || buffers.is_settled(&mut call.body) {
             Step::Sent { response: ready.call(call.next_attempt()) }
         } else {
@@ -104,7 +111,7 @@ where
         let (shared, call) = (&**this.shared, this.call);
         let outcome = loop {
             let outcome = match this.step.as_mut().project() {
-                StepProj::Misplaced => break Err(Error::misconfigured(BELOW_ADMISSION)),
+                StepProj::Misplaced { fix } => break Err(Error::misconfigured(fix)),
                 StepProj::Buffering { body, service } => match ready!(body.as_mut().poll(cx)) {
                     Ok(buffered) => {
                         (call.body, call.reservation) = buffered;

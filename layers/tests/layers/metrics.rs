@@ -88,6 +88,7 @@ async fn queue_wait_attempt_time_and_total_time_are_kept_apart() {
     let summaries =
         [snapshot.queue_wait, snapshot.attempt_time, snapshot.total_time, snapshot.retry_after];
     assert_eq!(summaries.map(|summary| summary.total.as_secs()), [20, 3, 23, 20]);
+    assert_eq!(snapshot.queue_wait.mean().as_secs(), 10);
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,6 +15,11 @@ fn stack(rig: &Rig, order: &str) -> Transport {
         'b' => Transport::new(IdentityBalancerLayer::new(&rig.pool, LeastLoaded).layer(inner)),
         'c' => Transport::new(CircuitBreakerLayer::new(&rig.pool).layer(inner)),
         'l' => Transport::new(rig.limit(2).layer(inner)),
+        'p' => Transport::new(BatchLayer::new().layer(inner)),
+        'i' => Transport::new(RequestIdLayer::new().layer(inner)),
+        'm' => {
+            Transport::new(MetricsLayer::new(&opentelemetry::global::meter("test")).layer(inner))
+        }
         _ => Transport::new(BearerAuthLayer::new(&rig.pool).layer(inner)),
     })
 }
@@ -60,6 +65,38 @@ async fn every_order_works_or_names_the_fix() {
             assert_eq!(rig.emulator.rows("accounts").len(), 20, "{order}");
         }
         assert!(rig.pool.snapshot().identities.iter().all(|identity| identity.in_flight == 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn batching_and_metrics_out_of_place_name_the_fix() {
+    for (order, fix) in [
+        ("prbla", "outside the batch layer"),
+        ("rbpla", "outside the balancer"),
+        ("rbmla", "outside the other layers"),
+        ("rblam", "outside the other layers"),
+    ] {
+        let rig = Rig::new(&["a"]);
+        let error =
+            assert_not_sent(stack(&rig, order).send(create()).await, ErrorKind::Misconfigured);
+        assert!(error.message().contains(fix) && rig.calls().is_empty(), "{order}: {error}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn request_ids_reach_the_caller_from_any_place() {
+    for order in ["irbla", "ribla", "rbila", "rblai"] {
+        let rig = Rig::new(&["a"]);
+        let client = stack(&rig, order);
+        let response = client.send(create()).await.unwrap();
+        rig.emulator.inject(Fault::reset());
+        let error = client.send(create()).await.unwrap_err();
+        for (receipt, call) in
+            [receipt(&response), error.receipt().unwrap()].iter().zip(rig.calls())
+        {
+            assert_eq!(receipt.request_id(), call.header("x-ms-client-request-id"), "{order}");
+            assert_eq!((receipt.identity(), receipt.request_id().is_some()), (Some("a"), true));
+        }
     }
 }
 

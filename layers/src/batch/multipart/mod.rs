@@ -180,6 +180,7 @@ pub async fn read(response: Response<Body>, sent: usize) -> Vec<Part> {
 
 /// Whether a reply that is not multipart shows that no part of the batch has run. A 400 or a 500
 /// does not, since a server that reads a batch as it goes could answer with one halfway.
+#[doc(hidden)]
 pub fn ran_nothing(status: StatusCode) -> bool {
     matches!(status.as_u16(), 301 | 302 | 307 | 308 | 401 | 403..=405 | 411 | 413..=415 | 429 | 431)
 }

@@ -22,6 +22,7 @@ pub(crate) struct Parsed {
 }
 
 /// Whether a message has a multipart body. A batch that is refused as a whole does not.
+#[doc(hidden)]
 pub fn is_multipart(headers: &HeaderMap) -> bool {
     headers.get(header::CONTENT_TYPE).is_some_and(|value| names_multipart(value.as_bytes()))
 }
@@ -142,6 +143,7 @@ fn names_multipart(media_type: &[u8]) -> bool {
 }
 
 /// The boundary that a multipart `Content-Type` names.
+#[doc(hidden)]
 pub fn boundary_of(media_type: &[u8]) -> Option<&[u8]> {
     let mut parameters = names_multipart(media_type).then(|| media_type.split(|&b| b == b';'))?;
     parameters.find_map(|parameter| {
