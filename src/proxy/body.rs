@@ -3,10 +3,8 @@
 use super::links::{LinkRewriter, Origins};
 use crate::{Body, Error};
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
 use http::{HeaderMap, header};
 use http_body::{Body as _, Frame};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
@@ -14,9 +12,6 @@ use std::{
 
 /// A body of up to this many bytes is read whole, so that it keeps a length and can go in a batch.
 const SMALL: u64 = 64 * 1024;
-
-/// Enough for the reply to a batch of 1,000 writes that return their rows.
-const READ_AHEAD: usize = 8 * 1024 * 1024;
 
 pub(super) async fn rewrite(
     headers: &mut HeaderMap,
@@ -39,20 +34,6 @@ pub(super) async fn rewrite(
     links.push(&body.bytes().await?, &mut out);
     links.finish(&mut out);
     Ok(out.into())
-}
-
-/// Reads the start of a reply, so that a failure there can still be answered with an error.
-pub(super) async fn read_ahead(mut body: Body) -> Result<Body, Error> {
-    if body.as_bytes().is_some() {
-        return Ok(body);
-    }
-    let mut start = Vec::new();
-    while start.len() < READ_AHEAD {
-        let Some(frame) = body.frame().await else { return Ok(start.into()) };
-        start.extend(frame?.data_ref().map_or(&[][..], |data| data));
-    }
-    let start = stream::iter([Ok(Frame::data(start.into()))]);
-    Ok(Body::new(StreamBody::new(start.chain(BodyStream::new(body)))))
 }
 
 struct Rewritten {

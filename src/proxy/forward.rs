@@ -2,9 +2,10 @@
 
 use super::{
     Proxy,
-    body::{read_ahead, rewrite},
+    body::rewrite,
     links::Origins,
     refusal::{of_error, refusal, too_late},
+    spool::spool,
 };
 use crate::{Body, HoldSlot, OnAdmit, Priority, WaitLimit};
 use http::{
@@ -46,19 +47,19 @@ impl Proxy {
     pub async fn forward(&self, request: Request<Body>) -> Response<Body> {
         let (mut head, body) = request.into_parts();
         // Clients send a write again if its reply breaks off, and HTTP/1.0 cannot tell that it has.
-        let reads_ahead = !head.method.is_safe() || head.version < Version::HTTP_11;
+        let spools = !head.method.is_safe() || head.version < Version::HTTP_11;
         let origins = match self.accept(&mut head) {
             Ok(origins) => origins,
             Err((status, cause)) => return refusal(status, cause),
         };
         if head.method.is_safe() {
-            return self.exchange(head, body, &origins, reads_ahead).await;
+            return self.exchange(head, body, &origins, spools).await;
         }
         let was_admitted = Arc::new(AtomicBool::new(false));
         let flag = was_admitted.clone();
         head.extensions.insert(OnAdmit::new(move || flag.store(true, SeqCst)));
         let limit = self.0.write_timeout;
-        let answer = timeout(limit, self.exchange(head, body, &origins, reads_ahead)).await;
+        let answer = timeout(limit, self.exchange(head, body, &origins, spools)).await;
         answer.unwrap_or_else(|_| too_late(was_admitted.load(SeqCst), limit))
     }
 
@@ -126,7 +127,7 @@ impl Proxy {
         mut head: Parts,
         body: Body,
         origins: &Origins,
-        reads_ahead: bool,
+        spools: bool,
     ) -> Response<Body> {
         // A file is the caller's data, whatever its type.
         let is_file = ["/$value", "/%24value"].iter().any(|end| head.uri.path().ends_with(end))
@@ -153,7 +154,7 @@ impl Proxy {
         let body =
             if is_file { Ok(body) } else { rewrite(&mut head.headers, body, &origins).await };
         let body = match body {
-            Ok(body) if reads_ahead => read_ahead(body).await,
+            Ok(body) if spools => spool(body).await,
             body => body,
         };
         body.map_or_else(|error| of_error(&error), |body| Response::from_parts(head, body))

@@ -37,6 +37,7 @@ mod body;
 mod forward;
 mod links;
 mod refusal;
+mod spool;
 
 pub use links::LinkRewriter;
 pub use refusal::refusal;

@@ -16,6 +16,13 @@ use tokio::time::{Instant, sleep, timeout};
 
 const PROXY: &str = "http://localhost:8080";
 
+type Frames = stream::BoxStream<'static, Result<Frame<Bytes>, &'static str>>;
+
+fn pieces(bytes: Vec<u8>) -> Frames {
+    let pieces: Vec<_> = bytes.chunks(1 << 16).map(Bytes::copy_from_slice).collect();
+    stream::iter(pieces).map(|piece| Ok(Frame::data(piece))).boxed()
+}
+
 struct Rig {
     emulator: Emulator,
     dataverse: Dataverse,
@@ -25,8 +32,22 @@ struct Rig {
 impl Rig {
     fn new(change: impl FnOnce(Builder) -> Builder) -> Self {
         let emulator = Emulator::default();
-        let dataverse =
-            with_users(change(in_process(&emulator)), &emulator, &["a"]).0.build().unwrap();
+        Self::on(change(in_process(&emulator)), emulator)
+    }
+
+    /// The reply to each create has this body.
+    fn replying(body: impl Fn() -> Frames + Clone + Send + Sync + 'static) -> Self {
+        let replace = move |response: Response<_>| match response.status().as_u16() {
+            204 => response.map(|_| Body::new(StreamBody::new(body()))),
+            _ => response.map(Body::new),
+        };
+        let emulator = Emulator::default();
+        let transport = tower::ServiceExt::<Request<Body>>::map_response(emulator.clone(), replace);
+        Self::on(in_process(&emulator).transport(Transport::new(transport)), emulator)
+    }
+
+    fn on(builder: Builder, emulator: Emulator) -> Self {
+        let dataverse = with_users(builder, &emulator, &["a"]).0.build().unwrap();
         Self { proxy: Proxy::new(dataverse.clone(), "key").unwrap(), emulator, dataverse }
     }
 
@@ -257,32 +278,25 @@ async fn a_write_without_an_answer_is_unknown_and_sent_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_whose_streamed_reply_breaks_or_stalls_gets_an_error_and_no_half_reply() {
-    for (stalls, status) in [(false, 502), (true, 504)] {
-        let rig = Rig::new(|builder| builder);
-        let half = move |_| {
+    for (bytes, stalls, status) in [(1, false, 502), (1, true, 504), (20 << 20, false, 502)] {
+        let rig = Rig::replying(move || {
             let end = if stalls {
                 stream::pending().boxed()
             } else {
                 stream::iter([Err("reset")]).boxed()
             };
-            let start = stream::iter([Ok(Frame::data(Bytes::from("{")))]);
-            Body::new(StreamBody::new(start.chain(end)))
-        };
-        let halve = move |response: Response<_>| match response.status().as_u16() {
-            204 => response.map(half),
-            _ => response.map(Body::new),
-        };
-        let transport = Transport::new(tower::ServiceExt::<Request<Body>>::map_response(
-            rig.emulator.clone(),
-            halve,
-        ));
-        let builder = in_process(&rig.emulator).transport(transport);
-        let dataverse = with_users(builder, &rig.emulator, &["b"]).0.build().unwrap();
-        let rig = Rig { proxy: Proxy::new(dataverse, "key").unwrap(), ..rig };
-
+            pieces(vec![b' '; bytes]).chain(end).boxed()
+        });
         assert_own_error(&rig.create("normal").await, status, "unknown", "outcome unknown");
         assert_eq!(rig.emulator.rows("accounts").len(), 1);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_reply_to_a_write_arrives_whole() {
+    let text = || (0..2_000_000).map(|number| format!("{number},")).collect::<String>();
+    let rig = Rig::replying(move || pieces(text().into()));
+    assert!(*rig.create("normal").await.body() == text());
 }
 
 #[tokio::test(start_paused = true)]

@@ -298,6 +298,9 @@ impl State {
         if let Stage::Admitted(Slot { attempt, gates }, _) = stage {
             self.identities[attempt.identity].in_flight -= 1;
             gates.iter().for_each(|&gate| self.gates[gate].release(attempt, &mut self.cx));
+            for (orphan, slots) in &mut self.orphans {
+                *slots -= usize::from(gates.contains(orphan));
+            }
             *stage = Stage::Idle;
         }
         if !self.orphans.is_empty() {

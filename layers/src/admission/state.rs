@@ -41,8 +41,8 @@ pub(crate) struct State {
     pub(super) recent_snapshot: Option<(Instant, Arc<PoolSnapshot>)>,
     pub(super) shut_down: bool,
     pub(super) abandoned: BTreeSet<(Instant, CallKey)>,
-    /// Gates whose layers have gone, kept until their last calls have ended.
-    pub(super) orphans: Vec<GateKey>,
+    /// Gates whose layers have gone, each kept until this many more slots are released.
+    pub(super) orphans: Vec<(GateKey, usize)>,
     /// No attempt times out before this.
     pub(super) next_timeout: Option<Instant>,
 }
@@ -214,20 +214,15 @@ impl State {
         for (_, queue) in &mut self.queues {
             queue.gates.retain(|gate| *gate != key);
         }
-        self.orphans.push(key);
+        let holds_it = |(_, call): &(_, &Call)| matches!(&call.stage, Stage::Admitted(slot, _) if slot.gates.contains(&key));
+        self.orphans.push((key, self.calls.iter().filter(holds_it).count()));
         self.drop_unused_orphans();
         self.dispatch();
     }
 
     #[cold]
     pub(super) fn drop_unused_orphans(&mut self) {
-        let is_held = |gate: &GateKey| {
-            self.calls.iter().any(|(_, call)| match &call.stage {
-                Stage::Admitted(slot, _) => slot.gates.contains(gate),
-                _ => false,
-            })
-        };
-        for gate in self.orphans.extract_if(.., |gate| !is_held(gate)) {
+        for (gate, _) in self.orphans.extract_if(.., |&mut (_, slots)| slots == 0) {
             self.cx.effects.discard(self.gates.remove(gate));
         }
     }

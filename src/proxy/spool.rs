@@ -1,0 +1,50 @@
+//! Reads a whole reply before any of it is passed on, so that one that breaks off can still be
+//! answered with an error.
+
+use crate::{Body, Error};
+use futures_util::TryStreamExt;
+use http_body::Frame;
+use http_body_util::{BodyExt, StreamBody};
+use std::io;
+use tokio::{
+    fs::File,
+    io::{AsyncSeekExt, AsyncWriteExt},
+};
+use tokio_util::io::ReaderStream;
+use tower::BoxError;
+
+/// Enough for the reply to a batch of 1,000 writes that return their rows.
+const IN_MEMORY: usize = 8 * 1024 * 1024;
+
+const PIECE: usize = 256 * 1024;
+
+pub(super) async fn spool(mut body: Body) -> Result<Body, Error> {
+    if body.as_bytes().is_some() {
+        return Ok(body);
+    }
+    let mut start = Vec::new();
+    while start.len() < IN_MEMORY {
+        let Some(frame) = body.frame().await else { return Ok(start.into()) };
+        start.extend(frame?.data_ref().map_or(&[][..], |data| data));
+    }
+    Ok(through_file(start, body).await?)
+}
+
+/// The file has no name, so only this process can read it, and it goes with the body.
+async fn through_file(start: Vec<u8>, mut rest: Body) -> Result<Body, BoxError> {
+    let file = tempfile::tempfile().map_err(|error| {
+        io::Error::other(format!(
+            "a large reply needs a temporary file, in TMPDIR: {}",
+            error.kind()
+        ))
+    });
+    let mut file = File::from_std(file?);
+    file.write_all(&start).await?;
+    drop(start);
+    while let Some(frame) = rest.frame().await {
+        file.write_all(frame?.data_ref().map_or(&[][..], |data| data)).await?;
+    }
+    file.flush().await?;
+    file.rewind().await?;
+    Ok(Body::new(StreamBody::new(ReaderStream::with_capacity(file, PIECE).map_ok(Frame::data))))
+}
