@@ -96,6 +96,11 @@ impl Error {
         Self::not_sent(ErrorKind::Connect, message).caused_by(source)
     }
 
+    /// A failure of a transport, in its own words, after which the outcome is unknown.
+    pub fn transport(cause: &'static str) -> Self {
+        Self::unknown(ErrorKind::Transport, cause)
+    }
+
     pub(crate) fn not_sent(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
         Self::new(kind, Delivery::NotSent, message.into())
     }
@@ -170,12 +175,10 @@ impl From<BoxError> for Error {
             Err(other) if chain(&*other).any(is_timeout) => {
                 Self::unknown(ErrorKind::TimedOut, "the transport timed out").caused_by(other)
             }
-            Err(other) if chain(&*other).any(is_of_connection) => {
-                let message = format!("the transport failed: {}", root_cause(&*other));
-                Self::unknown(ErrorKind::Transport, message).caused_by(other)
-            }
             Err(other) => {
-                Self::unknown(ErrorKind::Transport, "the transport failed").caused_by(other)
+                let cause = plain_cause(&*other).map(|cause| format!(": {cause}"));
+                let message = format!("the transport failed{}", cause.unwrap_or_default());
+                Self::unknown(ErrorKind::Transport, message).caused_by(other)
             }
         }
     }
@@ -233,13 +236,16 @@ fn is_timeout(error: &(dyn StdError + 'static)) -> bool {
         || error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::TimedOut)
 }
 
-/// Any other error is somebody's own, and may quote the request.
-fn is_of_connection(error: &(dyn StdError + 'static)) -> bool {
+/// Only fixed words of hyper's or the system's, since any other error may quote the request.
+fn plain_cause(error: &(dyn StdError + 'static)) -> Option<String> {
+    let io = chain(error).filter_map(|error| error.downcast_ref::<io::Error>()).last();
+    let cause = io.map(|error| error.kind().to_string());
     #[cfg(feature = "hyper")]
-    if error.is::<hyper_util::client::legacy::Error>() {
-        return true;
-    }
-    error.is::<io::Error>()
+    let cause = cause.or_else(|| {
+        let client = chain(error).find(|error| error.is::<hyper_util::client::legacy::Error>())?;
+        client.source().map(ToString::to_string)
+    });
+    cause
 }
 
 /// The outer errors of a chain can hold the URL, and with it a row id.

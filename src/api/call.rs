@@ -221,9 +221,10 @@ pub(super) fn json<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<T,
             match (error.classify(), wanted.or(text.starts_with("missing field").then_some(&text)))
             {
                 (Category::Data, Some(wanted)) => {
+                    let column = unfit_column::<T>(body).map(|column| format!(" at `{column}`"));
                     format!(
                         "the answer does not fit {name}{}: {wanted}",
-                        place_of_mistake::<T>(body)
+                        column.unwrap_or_default()
                     )
                 }
                 (Category::Data, None) => format!("the answer does not fit {name}"),
@@ -233,12 +234,15 @@ pub(super) fn json<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<T,
     })
 }
 
-/// Reads `body` again, since tracking the place would slow every answer.
-fn place_of_mistake<T: DeserializeOwned>(body: &[u8]) -> String {
-    let read =
-        serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_slice(body));
-    let path = read.err().filter(|error| error.path().iter().len() > 0);
-    path.map(|error| format!(" at `{}`", error.path())).unwrap_or_default()
+/// Reads `body` again, since tracking the place would slow every answer. Keys inside a column can
+/// be a row's data.
+fn unfit_column<T: DeserializeOwned>(body: &[u8]) -> Option<String> {
+    let json = &mut serde_json::Deserializer::from_slice(body);
+    let error = serde_path_to_error::deserialize::<_, T>(json).err()?;
+    error.path().iter().find_map(|segment| match segment {
+        serde_path_to_error::Segment::Map { key } if key != "value" => Some(key.clone()),
+        _ => None,
+    })
 }
 
 impl<T> fmt::Debug for Call<T> {

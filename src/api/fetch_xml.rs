@@ -174,8 +174,12 @@ fn paging_cookie(annotation: &str) -> Option<String> {
 /// Whether a `link-entity` joins on anything but its table's id, and so may match several rows.
 fn repeats_rows(xml: &str) -> bool {
     tags(xml).filter(|tag| tag.name().as_ref() == "link-entity").any(|link| {
-        let is_by_id =
-            attribute(&link, "name").map(|table| table + "id") == attribute(&link, "from");
+        let [table, column] =
+            ["name", "from"].map(|name| attribute(&link, name).unwrap_or_default());
+        let is_by_id = match &*column {
+            "activityid" => !matches!(&*table, "activityparty" | "activitymimeattachment"),
+            _ => column.strip_suffix("id") == Some(&table),
+        };
         !is_by_id
             && attribute(&link, "link-type").is_none_or(|kind| !FILTERING_LINKS.contains(&&*kind))
     })

@@ -94,19 +94,22 @@ impl Target {
 
 /// Each `@name` of an OData expression that is outside its strings.
 fn aliases(expression: &str) -> impl Iterator<Item = &str> {
-    let mut quote = None;
-    expression.match_indices(['@', '\'', '"']).filter_map(move |(at, sign)| {
-        match quote {
-            Some(open) if open == sign => quote = None,
-            None if sign != "@" => quote = Some(sign),
-            Some(_) => {}
-            None => {
-                let rest = expression[at + 1..]
-                    .trim_start_matches(|c: char| c.is_alphanumeric() || c == '_');
-                return Some(&expression[at..expression.len() - rest.len()]);
+    let (mut chars, mut quote) = (expression.char_indices(), None);
+    std::iter::from_fn(move || {
+        loop {
+            match (quote, chars.next()?) {
+                (None, (at, '@')) => {
+                    let is_of_name = |c: char| c.is_alphanumeric() || c == '_' || c == '.';
+                    let rest = expression[at + 1..].trim_start_matches(is_of_name);
+                    return Some(&expression[at..expression.len() - rest.len()]);
+                }
+                (None, (_, sign @ ('\'' | '"'))) => quote = Some(sign),
+                // A list of values is JSON.
+                (Some('"'), (_, '\\')) => _ = chars.next(),
+                (Some(open), (_, sign)) if sign == open => quote = None,
+                _ => {}
             }
         }
-        None
     })
 }
 

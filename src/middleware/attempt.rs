@@ -43,7 +43,7 @@ where
     let result = run(attempt).await;
     match result {
         Ok(response) if is_write && *response.url() != url && !response.status().is_success() => {
-            Err(io::Error::other(REDIRECTED).into())
+            Err(Error::transport(REDIRECTED).into())
         }
         Ok(response) => {
             let url = response.url().clone();
@@ -52,7 +52,7 @@ where
         }
         // reqwest reports a redirect's connect error as the original request's.
         Err(error) if error.is_connect() && left.load(Relaxed) => {
-            Err(io::Error::other(REDIRECTED).into())
+            Err(Error::transport(REDIRECTED).into())
         }
         Err(reqwest_middleware::Error::Reqwest(error)) if error.is_connect() => {
             Err(Error::connect(error.without_url()).into())

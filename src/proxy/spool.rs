@@ -5,7 +5,7 @@ use crate::{Body, Error};
 use futures_util::TryStreamExt;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use std::io;
+
 use tokio::{
     fs::File,
     io::{AsyncSeekExt, AsyncWriteExt},
@@ -27,18 +27,15 @@ pub(super) async fn spool(mut body: Body) -> Result<Body, Error> {
         let Some(frame) = body.frame().await else { return Ok(start.into()) };
         start.extend(frame?.data_ref().map_or(&[][..], |data| data));
     }
-    Ok(through_file(start, body).await?)
+    match tempfile::tempfile() {
+        Ok(file) => Ok(through_file(file.into(), start, body).await?),
+        // As on a read-only file system. The write has run, so its reply must not be lost.
+        Err(_) => Ok([&start[..], &body.bytes().await?].concat().into()),
+    }
 }
 
 /// The file has no name, so only this process can read it, and it goes with the body.
-async fn through_file(start: Vec<u8>, mut rest: Body) -> Result<Body, BoxError> {
-    let file = tempfile::tempfile().map_err(|error| {
-        io::Error::other(format!(
-            "a large reply needs a temporary file, in TMPDIR: {}",
-            error.kind()
-        ))
-    });
-    let mut file = File::from_std(file?);
+async fn through_file(mut file: File, start: Vec<u8>, mut rest: Body) -> Result<Body, BoxError> {
     file.write_all(&start).await?;
     drop(start);
     while let Some(frame) = rest.frame().await {

@@ -108,7 +108,7 @@ where
         let mut this = self.project();
         let trip = this.trip;
         loop {
-            match this.step.as_mut().project() {
+            let (mut result, verdict) = match this.step.as_mut().project() {
                 StepProj::Queued { service, request: slot, alarm } => {
                     let request = slot.as_mut().expect("polled after a panic");
                     let admitted = match request.extensions().get::<Ticket>() {
@@ -131,6 +131,7 @@ where
                         drop(entered);
                         this.step.set(Step::Sent { response, span, watch });
                     }
+                    continue;
                 }
                 StepProj::Sent { response, span, watch } => {
                     let entered = span.enter();
@@ -144,7 +145,7 @@ where
                     };
                     drop(entered);
                     let Settings { classifier, attempt_timeout, .. } = &trip.claim.queue.settings;
-                    let mut result = match result {
+                    let result = match result {
                         Ok(response) if trip.read_parts && is_multipart(response.headers()) => {
                             let classified =
                                 classify::by_parts(response, *attempt_timeout, classifier.clone());
@@ -155,38 +156,30 @@ where
                     };
                     let path = trip.target.as_ref().map_or("", PathAndQuery::path);
                     let verdict = classify::at_a_glance(&result, path, &**classifier);
-                    if let (Ok(response), Some(_)) = (&mut result, verdict) {
-                        this.step.set(Step::Done);
-                        trip.deliver(response, verdict);
-                        match trip.hold_reply_for.take() {
-                            None => return Poll::Ready(result),
-                            Some(signal) => this.step.set(hold_back(result, signal)),
-                        }
+                    if verdict.is_none() {
+                        // The head of a 429 is enough to pause on, should the caller leave during its body.
+                        trip.claim.provisional = (result.as_ref().ok())
+                            .map(|response| classify::by_head(response, path, &**classifier))
+                            .filter(|verdict| matches!(verdict, Verdict::Throttled(_)))
+                            .map(Box::new);
+                        let classified = classify::in_full(result, path, classifier);
+                        this.step.set(Step::Classifying { classified });
                         continue;
                     }
-                    // The head of a 429 is enough to pause on, should the caller leave during its body.
-                    trip.claim.provisional = (result.as_ref().ok())
-                        .map(|response| classify::by_head(response, path, &**classifier))
-                        .filter(|verdict| matches!(verdict, Verdict::Throttled(_)))
-                        .map(Box::new);
-                    this.step.set(Step::Classifying {
-                        classified: classify::in_full(result, path, classifier),
-                    });
+                    (result, verdict)
                 }
-                StepProj::Classifying { classified } => {
-                    let (mut result, verdict) = ready!(classified.as_mut().poll(cx));
-                    this.step.set(Step::Done);
-                    if let Ok(response) = &mut result {
-                        trip.deliver(response, verdict);
-                    }
-                    let result = result.map_err(|error| trip.fail(error, verdict));
-                    match trip.hold_reply_for.take() {
-                        None => return Poll::Ready(result),
-                        Some(signal) => this.step.set(hold_back(result, signal)),
-                    }
-                }
+                StepProj::Classifying { classified } => ready!(classified.as_mut().poll(cx)),
                 StepProj::HeldBack { result } => return result.as_mut().poll(cx),
                 StepProj::Done => panic!("polled after completion"),
+            };
+            this.step.set(Step::Done);
+            match &mut result {
+                Ok(response) => trip.deliver(response, verdict),
+                Err(_) => result = result.map_err(|error| trip.fail(error, verdict)),
+            }
+            match trip.hold_reply_for.take() {
+                None => return Poll::Ready(result),
+                Some(signal) => this.step.set(hold_back(result, signal)),
             }
         }
     }

@@ -58,15 +58,17 @@ impl State {
             return false;
         }
 
-        // With no time to wait, a batch that loses its slot lets its passengers go back.
+        let parts = u16::try_from(others.len() + 1).unwrap_or(u16::MAX);
         let mut terms = Terms::default();
+        terms.parts = parts;
         terms.priority = priority;
+        // With no time to wait, a batch that loses its slot lets its passengers go back.
         terms.wait_limit = Some(WaitLimit::Total(Duration::ZERO));
         terms.pinned = self.calls[key].terms.pinned.clone();
         let batch = self.insert_call(queue.key, terms);
         self.calls[batch.0].stage = mem::replace(&mut self.calls[key].stage, Stage::Idle);
         if let Stage::Admitted(slot, _) = &mut self.calls[batch.0].stage {
-            slot.attempt.parts = u16::try_from(others.len() + 1).unwrap_or(u16::MAX);
+            slot.attempt.parts = parts;
         }
         let passengers = [key].into_iter().chain(others);
         let departure = Departure {

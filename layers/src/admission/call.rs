@@ -45,7 +45,6 @@ impl Replay {
 #[derive(Default)]
 pub(super) struct Terms(Option<Box<Stated>>);
 
-#[derive(Default)]
 pub(super) struct Stated {
     pub(super) priority: Priority,
     pub(super) wait_limit: Option<WaitLimit>,
@@ -54,6 +53,21 @@ pub(super) struct Stated {
     pub(super) lease: Option<Lease>,
     pub(super) replay: Option<Replay>,
     pub(super) seat: Option<Arc<Seat>>,
+    /// The requests that it carries: more than one for a batch.
+    pub(super) parts: u16,
+}
+
+impl Stated {
+    const NONE: Self = Self {
+        priority: Priority::Normal,
+        wait_limit: None,
+        fairness: None,
+        pinned: None,
+        lease: None,
+        replay: None,
+        seat: None,
+        parts: 1,
+    };
 }
 
 impl Terms {
@@ -70,6 +84,7 @@ impl Terms {
             lease: extensions.get().cloned(),
             replay: extensions.get().cloned(),
             seat: extensions.get().cloned(),
+            parts: 1,
         })))
     }
 
@@ -83,22 +98,14 @@ impl Deref for Terms {
 
     #[inline]
     fn deref(&self) -> &Stated {
-        static NONE: Stated = Stated {
-            priority: Priority::Normal,
-            wait_limit: None,
-            fairness: None,
-            pinned: None,
-            lease: None,
-            replay: None,
-            seat: None,
-        };
+        static NONE: Stated = Stated::NONE;
         self.0.as_deref().unwrap_or(&NONE)
     }
 }
 
 impl DerefMut for Terms {
     fn deref_mut(&mut self) -> &mut Stated {
-        self.0.get_or_insert_default()
+        self.0.get_or_insert_with(|| Box::new(Stated::NONE))
     }
 }
 

@@ -186,7 +186,7 @@ impl Ticket {
         let asker = Asker { intent: Intent::of(request), queue: None };
         let pass = std::future::poll_fn(|cx| {
             poll_pass(&gate.pool, &asker, &mut alarm, cx, |state| {
-                state.is_current(key, id).then(|| {
+                state.is_awaited(key, id).then(|| {
                     keep_identity.take().inspect(|&keep| state.enlist(key, gate.key, keep));
                     key
                 })

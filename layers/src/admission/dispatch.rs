@@ -213,7 +213,7 @@ impl State {
             call: call.id(),
             priority: call.terms.priority,
             in_flight: self.identities[identity].in_flight + 1,
-            parts: 1,
+            parts: call.terms.parts,
             forced,
             is_provisional: false,
             is_signed: false,

@@ -186,6 +186,15 @@ impl State {
         self.calls.get(key).is_some_and(|call| call.entry == entry)
     }
 
+    /// The same, and its caller has not left, so that its queue is still there.
+    pub(super) fn is_awaited(&self, key: CallKey, entry: CallId) -> bool {
+        self.is_current(key, entry)
+            && !matches!(
+                self.calls[key].stage,
+                Stage::Admitted(_, Phase::Abandoned | Phase::Draining)
+            )
+    }
+
     /// When the call's attempt times out, unless a gate has queued it again.
     pub(super) fn timeout_of(&self, key: CallKey) -> Option<Instant> {
         let call = &self.calls[key];

@@ -165,3 +165,25 @@ async fn our_error_passes_through_foreign_layers() {
         assert_not_sent(client.send(read().with(Priority::Interactive)).await, ErrorKind::Busy);
     assert_eq!(error.retry_after(), Some(secs(45)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_reaches_a_gate_after_its_caller_and_stack_have_gone_is_refused() {
+    let rig = Rig::new(&["a"]);
+    let (hand_over, mut handed) = tokio::sync::mpsc::unbounded_channel();
+    let keep = tower::service_fn(move |request: Request<Body>| {
+        hand_over.send(request).unwrap();
+        std::future::pending::<Result<http::Response<Body>, Error>>()
+    });
+    let call = Transport::new(IdentityBalancerLayer::new(&rig.pool, LeastLoaded).layer(keep))
+        .send(create());
+    tokio::time::timeout(secs(1), call).await.unwrap_err();
+    let late = stack(&rig, "la").send(handed.recv().await.unwrap()).await;
+    assert!(assert_not_sent(late, ErrorKind::Misconfigured).message().contains("caller had left"));
+}
+
+#[test]
+fn the_words_of_a_foreign_error_are_not_repeated() {
+    let error = std::io::Error::new(std::io::ErrorKind::ConnectionReset, "accounts(row-id)");
+    let error = Error::from(tower::BoxError::from(error));
+    assert_eq!(error.to_string(), "outcome unknown: the transport failed: connection reset");
+}

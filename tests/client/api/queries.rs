@@ -105,6 +105,7 @@ async fn a_join_to_many_rows_is_paged_without_the_cookie() {
         (r#"from="parentcustomerid" to="accountid""#, false),
         (r#"from="parentcustomerid" to="accountid" link-type="exists""#, true),
         (r#"from="contactid" to="primarycontactid""#, true),
+        (r#"from="activityid" to="new_callid""#, true),
     ] {
         let (emulator, client) = typed(&["a"]);
         [true, false].into_iter().for_each(|has_more| emulator.inject(page(has_more)));
@@ -123,7 +124,7 @@ async fn an_answer_that_does_not_fit_names_the_column() {
     let (_emulator, client) = typed(&["a"]);
     client.create("accounts", &json!({})).await.unwrap();
     let error = client.query("accounts").rows::<Account>().try_next().await.unwrap_err();
-    assert!(error.to_string().contains("at `value[0].name`: expected a string"), "{error}");
+    assert!(error.to_string().contains("at `name`: expected a string"), "{error}");
 }
 
 #[tokio::test(start_paused = true)]
