@@ -72,6 +72,11 @@ fn the_promises_hold_through_two_outages_with_a_short_gap() {
 }
 
 #[test]
+fn the_promises_hold_when_a_token_is_revoked_during_a_failing_sign_in() {
+    simulate(17_165);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in seeds(20).take(20) {
         assert!(simulate(seed) == simulate(seed), "seed {seed} ran in two ways");

@@ -101,13 +101,16 @@ impl Task {
             Err((verdict, cause)) => {
                 let repeats =
                     discovery.failures.map_or(0, |(repeats, _)| repeats.saturating_add(1));
-                discovery.failures = Some((repeats, cx.now + Backoff::COOLDOWN.delay(repeats)));
+                let delay = match (verdict, &mut identity.tokens) {
+                    // The next try waits for a new token, and those are spaced out.
+                    (Some(Verdict::Unauthorized | Verdict::Disowned), Some(tokens)) => {
+                        tokens.doubt();
+                        Duration::ZERO
+                    }
+                    _ => Backoff::COOLDOWN.delay(repeats),
+                };
+                discovery.failures = Some((repeats, cx.now + delay));
                 identity.last_failure = Some(format!("WhoAmI failed: {cause}").into());
-                if let (Some(Verdict::Unauthorized | Verdict::Disowned), Some(tokens)) =
-                    (verdict, &mut identity.tokens)
-                {
-                    tokens.doubt();
-                }
             }
         }
     }
