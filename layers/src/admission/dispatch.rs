@@ -3,7 +3,6 @@
 use super::{
     Attempt, Closed, State,
     call::{CallKey, Phase, Slot, Stage},
-    gates::GateSet,
     line::{LaneKey, Line, Place, Route},
     queue::QueueKey,
 };
@@ -220,7 +219,7 @@ impl State {
         };
         let identity = &mut self.identities[identity];
         identity.begin(&attempt);
-        let gates = GateSet::from_slice(&self.queues[call.queue].gates);
+        let gates = self.queues[call.queue].gates.clone();
         for &gate in &gates {
             self.gates[gate].take(identity, &mut attempt);
         }

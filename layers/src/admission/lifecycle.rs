@@ -144,7 +144,7 @@ impl State {
                     }
                     return Standing::Admitted(Pass {
                         identity: identity.name.clone(),
-                        gates: GateSet::from_slice(gates),
+                        gates: gates.clone(),
                         token: identity
                             .tokens
                             .as_ref()
