@@ -1,6 +1,6 @@
 use super::{Classify, Reply, Signals, Throttle, ThrottleKind, Verdict, retry_after};
 use crate::batch::multipart::is_multipart;
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderValue};
 use memchr::memmem;
 use std::time::Duration;
 
@@ -11,11 +11,9 @@ const CONCURRENCY_LIMIT: u32 = 0x8007_2326;
 /// Not a member of the organization, disabled (two codes), and without any role.
 const DISOWNED: [u32; 4] = [0x8007_2560, 0x8004_0225, 0x8004_a112, 0x8004_2f09];
 
-static HINT: HeaderName = HeaderName::from_static("x-ms-dop-hint");
-static REQUESTS_LEFT: HeaderName =
-    HeaderName::from_static("x-ms-ratelimit-burst-remaining-xrm-requests");
-static TIME_LEFT: HeaderName =
-    HeaderName::from_static("x-ms-ratelimit-time-remaining-xrm-requests");
+const HINT: &str = "x-ms-dop-hint";
+const REQUESTS_LEFT: &str = "x-ms-ratelimit-burst-remaining-xrm-requests";
+const TIME_LEFT: &str = "x-ms-ratelimit-time-remaining-xrm-requests";
 
 /// Classifies the replies of the Dataverse Web API by status and error `code`, never by message.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,15 +37,33 @@ impl Classify for DataverseClassifier {
     }
 
     fn signals(&self, headers: &HeaderMap) -> Signals {
-        let text = |name| headers.get(name)?.to_str().ok();
         // Written like `1,199.46`.
-        let number = |name| text(name)?.replace(',', "").parse::<f64>().ok();
-        Signals {
-            hint: text(&HINT).and_then(|hint| hint.parse().ok()).filter(|&hint| hint > 0),
-            requests_left: number(&REQUESTS_LEFT).filter(|n| n.is_finite()).map(|n| n as u64),
-            time_left: number(&TIME_LEFT)
-                .and_then(|seconds| Duration::try_from_secs_f64(seconds.clamp(0.0, f64::MAX)).ok()),
+        let number =
+            |value: &HeaderValue| value.to_str().ok()?.replace(',', "").parse::<f64>().ok();
+        let mut signals = Signals::default();
+        // One pass costs less than hashing these long names.
+        for (name, value) in headers {
+            match name.as_str() {
+                HINT => {
+                    signals.hint = value
+                        .to_str()
+                        .ok()
+                        .and_then(|hint| hint.parse().ok())
+                        .filter(|&hint| hint > 0)
+                }
+                REQUESTS_LEFT => {
+                    signals.requests_left =
+                        number(value).filter(|n| n.is_finite()).map(|n| n as u64)
+                }
+                TIME_LEFT => {
+                    signals.time_left = number(value).and_then(|seconds| {
+                        Duration::try_from_secs_f64(seconds.clamp(0.0, f64::MAX)).ok()
+                    })
+                }
+                _ => {}
+            }
         }
+        signals
     }
 }
 
