@@ -16,6 +16,7 @@ use std::{
     mem,
     panic::{AssertUnwindSafe, catch_unwind},
     task::Waker,
+    thread,
 };
 
 /// The identities that can take a request.
@@ -32,6 +33,9 @@ impl State {
         let (queue, priority) = (call.queue, call.terms.priority);
         let nobody_ahead = self.turns.is_empty();
         if nobody_ahead {
+            if let Some(identity) = self.first_choice(queue, priority, route) {
+                return self.admit(key, identity, false);
+            }
             let open = self.find_open(queue, priority, |_, id| route.allows(id));
             if !open.is_empty() {
                 return self.admit_by_strategy(key, &open);
@@ -133,8 +137,23 @@ impl State {
         }
     }
 
-    /// The identities that can take a request now. Sets the alarm for those that time will open.
-    /// One that is not `wanted` is not polled, since that would sign it in.
+    /// The best of all identities, if it can take a request now: it is then the best of those that can.
+    fn first_choice(
+        &mut self,
+        queue: QueueKey,
+        priority: Priority,
+        route: Route,
+    ) -> Option<IdentityId> {
+        // Until the first answer every identity is polled, so that they sign in together.
+        if !self.has_worked || route != Route::Any || !self.queues[queue].is_ranked {
+            return None;
+        }
+        let best = self.choose(queue, None).ok()??;
+        self.poll_open(queue, best, priority).then_some(best)
+    }
+
+    /// The identities that can take a request now. One that is not `wanted` is not polled, since that
+    /// would sign it in.
     fn find_open(
         &mut self,
         queue: QueueKey,
@@ -142,25 +161,29 @@ impl State {
         wanted: impl Fn(&Line, IdentityId) -> bool,
     ) -> Open {
         let mut open = Open::new();
-        let (queue, now) = (&self.queues[queue], self.cx.now);
-        for id in self.identities.ids().filter(|&id| wanted(&queue.line, id)) {
-            // The first obstacle is enough: the others are looked at when it has gone.
-            let state = self.identities.poll_in_service(id, now).and_then(|()| {
-                let identity = &mut self.identities[id];
-                identity.poll_pause(queue.settings.pause_cap, now)?;
-
-                queue
-                    .gates
-                    .iter()
-                    .try_for_each(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx))
-            });
-            match state {
-                Ok(()) => open.push(id),
-                Err(Closed { recheck: Some(at), .. }) => self.cx.wake_at(at),
-                Err(_) => {}
+        for id in self.identities.ids() {
+            if wanted(&self.queues[queue].line, id) && self.poll_open(queue, id, priority) {
+                open.push(id);
             }
         }
         open
+    }
+
+    /// Sets the alarm if time will open the identity. The first obstacle is enough: the others are
+    /// looked at when it has gone.
+    #[inline]
+    fn poll_open(&mut self, queue: QueueKey, id: IdentityId, priority: Priority) -> bool {
+        let (queue, now) = (&self.queues[queue], self.cx.now);
+        let state = self.identities.poll_in_service(id, now).and_then(|()| {
+            let identity = &mut self.identities[id];
+            identity.poll_pause(queue.settings.pause_cap, now)?;
+            let mut gates = queue.gates.iter();
+            gates.try_for_each(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx))
+        });
+        if let Err(Closed { recheck: Some(at), .. }) = state {
+            self.cx.wake_at(at);
+        }
+        state.is_ok()
     }
 
     /// All that keeps an identity from taking a request.
@@ -179,26 +202,30 @@ impl State {
     }
 
     fn admit_by_strategy(&mut self, key: CallKey, open: &[IdentityId]) {
-        let queue = &mut self.queues[self.calls[key].queue];
-        let chosen = match *open {
-            [only] => Ok(Some(only)),
-            _ => {
-                let limit = |identity: &Identity| {
-                    queue
-                        .gates
-                        .iter()
-                        .filter_map(|&gate| self.gates[gate].limit(identity, self.cx.now))
-                        .min()
-                };
-                let candidates = Candidates::new(open, &self.identities, &limit, self.cx.now);
-                // This may be running in another request's future, or in its destructor.
-                catch_unwind(AssertUnwindSafe(|| queue.strategy.pick(candidates).map(|c| c.id())))
-            }
-        };
-        match chosen.map(|chosen| chosen.or(open.first().copied())) {
+        match self.choose(self.calls[key].queue, Some(open)) {
             Ok(Some(identity)) => self.admit(key, identity, false),
             _ => self.refuse(key, Error::misconfigured("the balancing strategy panicked"), None),
         }
+    }
+
+    /// Asks the strategy, about the `open` identities or else about all.
+    fn choose(
+        &mut self,
+        queue: QueueKey,
+        open: Option<&[IdentityId]>,
+    ) -> thread::Result<Option<IdentityId>> {
+        let among = open.unwrap_or(self.identities.members());
+        let (queue, first) = (&mut self.queues[queue], among.first().copied());
+        if among.len() < 2 {
+            return Ok(first);
+        }
+        let limit = |identity: &Identity| {
+            let gates = queue.gates.iter();
+            gates.filter_map(|&gate| self.gates[gate].limit(identity, self.cx.now)).min()
+        };
+        let candidates = Candidates::new(among, &self.identities, &limit, self.cx.now);
+        // This may be running in another request's future, or in its destructor.
+        catch_unwind(AssertUnwindSafe(|| queue.strategy.pick(candidates).map(|c| c.id()).or(first)))
     }
 
     /// Takes every gate of the call's queue for `identity`.

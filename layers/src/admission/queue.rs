@@ -12,6 +12,7 @@ pub(super) type QueueKey = usize;
 /// The waiting requests of one balancer, and the gates that it takes for them.
 pub(super) struct Queue {
     pub(super) strategy: Box<dyn Strategy>,
+    pub(super) is_ranked: bool,
     pub(super) settings: Settings,
     pub(super) gates: GateSet,
     pub(super) line: Line,
@@ -58,6 +59,7 @@ impl QueueHandle {
         gate: Option<&GateHandle>,
     ) -> Handle<Self> {
         let queue = Queue {
+            is_ranked: strategy.is_ranking(),
             strategy,
             settings: settings.clone(),
             gates: gate.iter().map(|gate| gate.key).collect(),

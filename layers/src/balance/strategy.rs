@@ -25,6 +25,12 @@ use tokio::time::Instant;
 pub trait Strategy: Send + 'static {
     /// Picks one of at least two candidates. `None` stands for the first.
     fn pick<'a>(&mut self, free: Candidates<'a>) -> Option<Candidate<'a>>;
+
+    /// Whether `pick` only takes the best by some order, and changes nothing. It may then be asked
+    /// first about identities that are not all free, which saves looking at each one's gates.
+    fn is_ranking(&self) -> bool {
+        false
+    }
 }
 
 /// Takes the identities in turn, skipping those that are unavailable.
@@ -35,6 +41,10 @@ impl Strategy for RoundRobin {
     fn pick<'a>(&mut self, free: Candidates<'a>) -> Option<Candidate<'a>> {
         free.min_by_key(Candidate::last_turn)
     }
+
+    fn is_ranking(&self) -> bool {
+        true
+    }
 }
 
 /// Takes the identity with the fewest calls in flight; equals take turns.
@@ -44,6 +54,10 @@ pub struct LeastLoaded;
 impl Strategy for LeastLoaded {
     fn pick<'a>(&mut self, free: Candidates<'a>) -> Option<Candidate<'a>> {
         free.min_by_key(|identity| (identity.in_flight(), identity.last_turn()))
+    }
+
+    fn is_ranking(&self) -> bool {
+        true
     }
 }
 
@@ -73,6 +87,10 @@ impl Strategy for Headroom {
                 a.total_cmp(b).then(other.last_turn().cmp(&one.last_turn()))
             })
             .map(|(_, identity)| identity)
+    }
+
+    fn is_ranking(&self) -> bool {
+        true
     }
 }
 

@@ -3,22 +3,26 @@
 use super::{Identity, IdentityId};
 use crate::{
     ConfigError,
-    admission::{Closed, Reason},
+    admission::{Closed, Cx, Reason},
     auth::Tokens,
 };
 use std::ops::{Index, IndexMut};
 use tokio::time::Instant;
 
 #[derive(Default)]
-pub(crate) struct Identities(Vec<Identity>);
+pub(crate) struct Identities {
+    all: Vec<Identity>,
+    /// Those that have not been removed, in order.
+    members: Vec<IdentityId>,
+}
 
 impl Identities {
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Identity> + Clone {
-        self.0.iter().filter(|identity| !identity.retired)
+        self.all.iter().filter(|identity| !identity.retired)
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Identity> {
-        self.0.iter_mut().filter(|identity| !identity.retired)
+        self.all.iter_mut().filter(|identity| !identity.retired)
     }
 
     pub(crate) fn named(&self, name: &str) -> Result<IdentityId, ConfigError> {
@@ -27,9 +31,20 @@ impl Identities {
             .ok_or_else(|| ConfigError::new(format!("the pool has no identity named `{name}`")))
     }
 
+    pub(crate) fn members(&self) -> &[IdentityId] {
+        &self.members
+    }
+
+    pub(crate) fn retire(&mut self, id: IdentityId, cx: &mut Cx) {
+        self[id].retired = true;
+        self.members.retain(|&member| member != id);
+        cx.effects.discard(self[id].tokens.take());
+        cx.effects.changed = true;
+    }
+
     /// Includes identities that were removed.
     pub(crate) fn ids(&self) -> impl Iterator<Item = IdentityId> + use<> {
-        (0..self.0.len()).map(IdentityId)
+        (0..self.all.len()).map(IdentityId)
     }
 
     /// Whether the identity is neither removed nor in quarantine, or is due a probe.
@@ -79,15 +94,17 @@ impl Identities {
         let is_spent = |old: &Identity| {
             old.retired && old.in_flight == 0 && old.pause_end().is_none_or(|end| end <= now)
         };
-        let returning = self.0.iter().position(|old| &*old.name == name);
-        let index = returning.or_else(|| self.0.iter().position(is_spent)).unwrap_or(self.0.len());
+        let returning = self.all.iter().position(|old| &*old.name == name);
+        let index =
+            returning.or_else(|| self.all.iter().position(is_spent)).unwrap_or(self.all.len());
         let id = IdentityId(index);
-        if index == self.0.len() {
-            self.0.push(Identity::new(id, name));
+        if index == self.all.len() {
+            self.all.push(Identity::new(id, name));
         } else if returning.is_none() {
             self[id] = Identity::new(id, name);
         }
         self[id].retired = false;
+        self.members = self.iter().map(|identity| identity.id).collect();
 
         Ok((id, returning.is_none()))
     }
@@ -97,13 +114,13 @@ impl Index<IdentityId> for Identities {
     type Output = Identity;
 
     fn index(&self, id: IdentityId) -> &Identity {
-        &self.0[id.0]
+        &self.all[id.0]
     }
 }
 
 impl IndexMut<IdentityId> for Identities {
     fn index_mut(&mut self, id: IdentityId) -> &mut Identity {
-        &mut self.0[id.0]
+        &mut self.all[id.0]
     }
 }
 

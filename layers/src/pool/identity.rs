@@ -64,12 +64,6 @@ impl Identity {
         }
     }
 
-    pub(crate) fn retire(&mut self, cx: &mut Cx) {
-        self.retired = true;
-        cx.effects.discard(self.tokens.take());
-        cx.effects.changed = true;
-    }
-
     pub(crate) fn is_retired(&self) -> bool {
         self.retired
     }

@@ -106,7 +106,7 @@ impl Pool {
     /// it fail as not sent.
     pub fn remove(&self, name: &str) -> Result<(), ConfigError> {
         self.update(name, |state, id| {
-            state.identities[id].retire(&mut state.cx);
+            state.identities.retire(id, &mut state.cx);
             state.reconsider();
         })
     }

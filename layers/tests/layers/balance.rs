@@ -35,6 +35,30 @@ async fn round_robin_takes_turns_whatever_the_load_and_least_loaded_does_not() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_ranking_chooses_as_it_would_among_the_free_identities_alone() {
+    struct Unranked<S>(S);
+    impl<S: Strategy> Strategy for Unranked<S> {
+        fn pick<'a>(&mut self, free: Candidates<'a>) -> Option<Candidate<'a>> {
+            self.0.pick(free)
+        }
+    }
+    async fn senders(strategy: impl Strategy) -> String {
+        let rig = Rig::new(&["a", "b", "c"]);
+        let client = warm(&rig, strategy, 2).await;
+        rig.emulator.inject(Fault::slow(secs(20)).for_user("a").times(2));
+        rig.emulator.inject(Fault::throttle(Limit::Requests, 5).for_user("b"));
+        for _ in 0..40 {
+            spawn_all(&client, 2, read);
+            pass(1.0).await;
+        }
+        rig.senders()
+    }
+    assert_eq!(senders(RoundRobin).await, senders(Unranked(RoundRobin)).await);
+    assert_eq!(senders(LeastLoaded).await, senders(Unranked(LeastLoaded)).await);
+    assert_eq!(senders(Headroom).await, senders(Unranked(Headroom)).await);
+}
+
+#[tokio::test(start_paused = true)]
 async fn headroom_shares_by_the_smaller_of_limit_and_hint() {
     let rig = Rig::new(&["a", "b"]);
     rig.emulator.inject(Fault::status(200).header("x-ms-dop-hint", "4").for_user("a"));
