@@ -45,6 +45,7 @@ impl Replay {
 #[derive(Default)]
 pub(super) struct Terms(Option<Box<Stated>>);
 
+/// The terms themselves. Most requests state none.
 pub(super) struct Stated {
     pub(super) priority: Priority,
     pub(super) wait_limit: Option<WaitLimit>,

@@ -66,6 +66,7 @@ impl State {
         let mut unserved = 0;
         while unserved < self.turns.len() && !self.shut_down {
             let queue = self.turns[0];
+            // Rotating one queue would still write to memory that the threads share.
             if self.turns.len() > 1 {
                 self.turns.rotate_left(1);
             }

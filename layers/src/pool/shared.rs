@@ -44,7 +44,7 @@ struct Locked {
     timers: Vec<Handle>,
 }
 
-/// What the state asks to have done once the lock is free.
+/// What the state asks to have done once the lock is free. What most requests write comes first.
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Effects {
