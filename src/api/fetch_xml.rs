@@ -75,23 +75,23 @@ impl FetchXml {
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
         self.options.include_annotations(PAGING);
         let template = self.template;
-        let first = template.render(None).unwrap_or_default();
+        let first = template.render(None);
+        let xml = first.as_deref().unwrap_or_default();
         let mut page =
-            root_attribute(&first, "page").and_then(|page| page.parse().ok()).unwrap_or(1u64);
-        let (is_paged, takes_cookie) =
-            (root_attribute(&first, "top").is_none(), !repeats_rows(&first));
-        let first = template.target(None);
-        Rows::new(self.client, self.options, first, move |last: &Page<T>| {
+            root_attribute(xml, "page").and_then(|page| page.parse().ok()).unwrap_or(1u64);
+        let (is_paged, takes_cookie) = (root_attribute(xml, "top").is_none(), !repeats_rows(xml));
+        Rows::new(self.client, self.options, template.target(first), move |last: &Page<T>| {
             page = page.saturating_add(1);
             let cookie = last.cookie.as_deref().filter(|_| takes_cookie).and_then(paging_cookie);
-            (is_paged && last.has_more).then(|| template.target(Some(&Position { page, cookie })))
+            (is_paged && last.has_more)
+                .then(|| template.target(template.render(Some(&Position { page, cookie }))))
         })
     }
 }
 
 impl Template {
-    fn target(&self, position: Option<&Position>) -> Target {
-        match self.render(position) {
+    fn target(&self, rendered: Result<String, BoxError>) -> Target {
+        match rendered {
             Ok(xml) => self.table.clone().option("fetchXml", &xml),
             Err(error) => {
                 Target::new(Err(Error::invalid(format!("the FetchXML is not valid: {error}"))))

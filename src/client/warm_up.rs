@@ -2,7 +2,6 @@ use super::Dataverse;
 use crate::{Body, HoldSlot, Operation, Pinned, Receipt, WaitLimit, api::WhoAmI};
 use futures_util::{StreamExt, future::join_all, stream};
 use http::Request;
-
 use std::{fmt, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 use tower::BoxError;

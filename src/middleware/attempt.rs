@@ -7,7 +7,6 @@ use http::{Request, Response};
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use reqwest::{ResponseBuilderExt, Url};
-
 use std::{
     io,
     pin::Pin,

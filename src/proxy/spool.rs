@@ -5,7 +5,6 @@ use crate::{Body, Error};
 use futures_util::TryStreamExt;
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-
 use tokio::{
     fs::File,
     io::{AsyncSeekExt, AsyncWriteExt},

@@ -27,7 +27,6 @@ use std::{
     time::Duration,
 };
 use tokio::sync::oneshot;
-
 use tower::{BoxError, Service};
 use tracing::Span;
 
@@ -44,7 +43,6 @@ pin_project! {
 
 pin_project! {
     #[project = StepProj]
-
     enum Step<S, B, F> {
         // `service` has been polled ready.
         Queued { service: S, request: Option<Box<Request<B>>>, alarm: Alarm },
@@ -215,11 +213,9 @@ impl Trip {
         if let Some(slot) = self.claim.take() {
             response.body_mut().hold(slot);
         }
-        if let Some(Receipt { ids: ids @ Some(_), .. }) = response.extensions_mut().insert(receipt)
-        {
-            // RequestIdLayer is below.
-            response.extensions_mut().get_or_insert_with(Receipt::new).ids = ids;
-        }
+        // A RequestIdLayer that is below has left its ids there.
+        let ids = response.extensions_mut().get_mut().and_then(|own: &mut Receipt| own.ids.take());
+        response.extensions_mut().insert(Receipt { ids, ..receipt });
     }
 
     #[cold]

@@ -203,7 +203,7 @@ impl Ticket {
 impl Clone for Ticket {
     fn clone(&self) -> Self {
         // Whoever has the copy may read the identity there.
-        self.is_read.store(true, Relaxed);
+        self.identity();
         Self {
             pool: self.pool,
             entry: self.entry,

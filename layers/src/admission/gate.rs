@@ -5,7 +5,6 @@ use crate::{
     clock::bring_forward,
     pool::{Effects, Identity, IdentityId, IdentitySnapshot},
 };
-
 use std::{
     any::Any,
     task::{Poll, Waker},

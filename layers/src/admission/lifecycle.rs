@@ -1,8 +1,7 @@
 //! The life of a call in its pool: it enters, learns of its slot, and ends.
 
-use super::State;
 use super::{
-    CallId, Fate, Intent, QueueHandle,
+    CallId, Fate, Intent, QueueHandle, State,
     call::{Call, CallKey, Phase, Slot, Stage, Terms},
     gates::{GateKey, GateSet},
     latency::UNINFORMED_HOLD,
@@ -78,7 +77,6 @@ impl State {
     #[inline]
     pub(super) fn insert_call(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
         self.last_entry.0 += 1;
-
         let place = terms.replay.as_ref().filter(|r| r.keeps_place).map(|r| Place::front(r.call));
         let key = self.calls.insert(Call {
             entry: self.last_entry,
@@ -222,6 +220,7 @@ impl State {
         };
         let (id, latency) = (attempt.identity, now - attempt.admitted);
         let identity = &mut self.identities[id];
+        // Most calls have not waited, and subtracting instants is slow for code under the lock.
         if attempt.admitted > call.entered {
             account.waited = attempt.admitted - call.entered;
         }

@@ -214,8 +214,11 @@ impl State {
         for (_, queue) in &mut self.queues {
             queue.gates.retain(|gate| *gate != key);
         }
-        let holds_it = |(_, call): &(_, &Call)| matches!(&call.stage, Stage::Admitted(slot, _) if slot.gates.contains(&key));
-        self.orphans.push((key, self.calls.iter().filter(holds_it).count()));
+        let holders = self.calls.iter().filter(|(_, call)| match &call.stage {
+            Stage::Admitted(slot, _) => slot.gates.contains(&key),
+            _ => false,
+        });
+        self.orphans.push((key, holders.count()));
         self.drop_unused_orphans();
         self.dispatch();
     }

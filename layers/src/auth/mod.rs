@@ -50,7 +50,6 @@ use crate::{
     Pool,
     admission::{GateHandle, Gated, gate_service},
 };
-
 use std::sync::Arc;
 use tokens::TokenGate;
 use tower::Layer;

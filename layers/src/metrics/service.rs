@@ -78,7 +78,8 @@ fn operation<B>(request: &Request<B>) -> StringValue {
 pin_project! {
     /// The response future of [`Metrics`].
     pub struct ResponseFuture<F> {
-        #[pin] response: Option<F>,
+        #[pin]
+        response: Option<F>,
         call: Call,
     }
 }

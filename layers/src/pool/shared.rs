@@ -48,7 +48,7 @@ struct Locked {
 #[derive(Default)]
 #[repr(C)]
 pub(crate) struct Effects {
-    pub(crate) wakers: Wakers,
+    pub(crate) wakers: SmallVec<[Waker; 1]>,
     pub(crate) alarm_moved: bool,
     /// A request waits for the alarm, so the current runtime must have a timer.
     pub(crate) depends_on_timer: bool,
@@ -57,8 +57,6 @@ pub(crate) struct Effects {
     pub(crate) jobs: Vec<BoxFuture<()>>,
     discarded: Vec<Box<dyn Send>>,
 }
-
-type Wakers = SmallVec<[Waker; 1]>;
 
 impl Shared {
     pub(crate) fn new(environment: Option<Environment>) -> Arc<Self> {
