@@ -6,7 +6,7 @@ use crate::{
     batch::Batch,
     emulator::World,
     entra,
-    fault::{Effect, Scope},
+    fault::{Effect, Foreign, Scope},
     record::Record,
     service::Visit,
     wire,
@@ -128,7 +128,7 @@ impl World {
     }
 
     pub(crate) fn depart(&mut self, visit: &Visit, response: &mut Response<Bytes>) {
-        if !visit.for_token {
+        if !visit.for_token && response.extensions_mut().remove::<Foreign>().is_none() {
             let organization = self.database.organization;
             wire::dress(response, &visit.call, self.profile.hint, organization, &mut self.rng);
         }

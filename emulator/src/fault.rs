@@ -77,11 +77,34 @@ impl Fault {
         Self::respond(wire::throttle(limit, retry_after_seconds, &Profile::production()))
     }
 
+    /// Answers 200 with a sign-in page, as a proxy would, without any of Dataverse's headers.
+    pub fn web_page() -> Self {
+        let page = "<!DOCTYPE html><title>Sign in</title><p>Your session has expired.";
+        Self::respond(foreign(wire::empty(StatusCode::OK))).body("text/html; charset=utf-8", page)
+    }
+
+    /// Redirects to `location`, as a proxy would.
+    ///
+    /// # Panics
+    ///
+    /// If `status` is not from 100 to 999, or `location` is not valid in a header.
+    pub fn redirect(status: u16, location: &str) -> Self {
+        let status = StatusCode::from_u16(status).expect("a valid status");
+        Self::respond(foreign(wire::empty(status))).header("location", location)
+    }
+
     /// Answers as when SQL Server picks the request as a deadlock's victim: 500 `0x80044150`.
     pub fn deadlock() -> Self {
-        let message = " Sql error: Generic SQL error. CRM ErrorCode: -2147204784 \
-                       Sql ErrorCode: -2146232060 Sql Number: 1205";
-        Self::error(500, "0x80044150", message)
+        Self::sql_error(1205)
+    }
+
+    /// Answers as when the database fails with this error number, such as 40613 in a failover.
+    pub fn sql_error(number: i32) -> Self {
+        let message = format!(
+            " Sql error: Generic SQL error. CRM ErrorCode: -2147204784 \
+             Sql ErrorCode: -2146232060 Sql Number: {number}"
+        );
+        Self::error(500, "0x80044150", &message)
     }
 
     /// Lets the request run, and delivers only the first half of the response's body, counted
@@ -206,6 +229,15 @@ impl Fault {
         self.lasting = Some(duration);
         self.always()
     }
+}
+
+/// Marks a scripted response that no web server of Dataverse's has touched.
+#[derive(Clone)]
+pub(crate) struct Foreign;
+
+fn foreign(mut response: Response<Bytes>) -> Response<Bytes> {
+    response.extensions_mut().insert(Foreign);
+    response
 }
 
 impl fmt::Debug for Fault {

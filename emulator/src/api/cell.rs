@@ -2,8 +2,11 @@
 
 use super::{Column, Refusal, decimal::Decimal, url::unquote};
 use serde_json::value::RawValue;
-use std::{cmp::Ordering, fmt};
+use std::{cmp::Ordering, collections::BTreeSet, fmt};
+use time::{OffsetDateTime, UtcOffset, format_description::well_known::Rfc3339};
 use uuid::Uuid;
+
+const THUMBNAIL: &str = "dGh1bWJuYWls";
 
 #[derive(Clone, Debug)]
 pub(super) enum Cell {
@@ -24,6 +27,15 @@ impl Cell {
             Column::Decimal => Decimal::parse(text).map(Self::Decimal),
             Column::Boolean => text.parse().ok().map(Self::Boolean),
             Column::Guid => text.parse().ok().map(Self::Guid),
+            Column::Money => Decimal::parse(text).map(|money| Self::Decimal(money.as_money())),
+            Column::DateTime => in_utc(text).map(|text| Self::Text(text.into())),
+            Column::Choices => {
+                let choices = text.split(',').map(|choice| choice.trim().parse::<i32>().ok());
+                let choices = choices.collect::<Option<BTreeSet<_>>>()?;
+                let choices: Vec<_> = choices.iter().map(i32::to_string).collect();
+                Some(Self::Text(choices.join(",").into()))
+            }
+            Column::Image => Some(Self::Text(THUMBNAIL.into())),
         }
     }
 
@@ -32,7 +44,7 @@ impl Cell {
         match (json.get(), column) {
             ("null", _) | ("\"\"", Column::Text(_)) => Some(Self::Null),
             (json, Column::Text(_)) => serde_json::from_str(json).ok().map(Self::Text),
-            (json, Column::Guid) => {
+            (json, Column::Guid | Column::DateTime | Column::Choices | Column::Image) => {
                 Self::parse(&serde_json::from_str::<String>(json).ok()?, column)
             }
             (json, _) => Self::parse(json, column),
@@ -107,6 +119,13 @@ impl fmt::Display for Cell {
             Self::Guid(id) => id.fmt(f),
         }
     }
+}
+
+/// A time without a zone is taken to be in UTC, and a date to be its midnight.
+fn in_utc(text: &str) -> Option<String> {
+    let parse = |end| OffsetDateTime::parse(&format!("{text}{end}"), &Rfc3339).ok();
+    let time = ["", "Z", "T00:00:00Z"].into_iter().find_map(parse)?;
+    time.checked_to_offset(UtcOffset::UTC)?.replace_nanosecond(0).ok()?.format(&Rfc3339).ok()
 }
 
 /// SQL Server's collation ignores case and trailing spaces.

@@ -23,6 +23,14 @@ impl Decimal {
         Some(Self(digits.trim_end_matches('0').trim_end_matches('.').into()))
     }
 
+    /// Rounded to two places, and written with four.
+    pub(super) fn as_money(&self) -> Self {
+        const CENT: i128 = ONE / 100;
+        let cents = self.scaled().abs().saturating_add(CENT / 2) / CENT;
+        let sign = if self.scaled() < 0 && cents > 0 { "-" } else { "" };
+        Self(format!("{sign}{}.{:02}00", cents / 100, cents % 100).into())
+    }
+
     pub(super) fn digits(&self) -> &str {
         &self.0
     }

@@ -7,15 +7,13 @@ use super::{
     key::{Key, RowId},
     query::Query,
     request::Request,
-    row::{Row, Shape},
+    row::Row,
     store::Store,
     url::Segment,
 };
 use http::Method;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use uuid::Uuid;
-
-const PICKLISTS: &str = "Microsoft.Dynamics.CRM.PicklistAttributeMetadata";
 
 impl Database {
     pub(super) fn entity_definitions(
@@ -43,18 +41,13 @@ impl Database {
             Key::Alternate(key) => key.iter().all(|(at, name)| row.values.get(*at).is(name)),
             Key::Id(_) => true,
         };
-        if !store.get(&key).is_ok_and(|(_, row)| is_exact(row)) {
-            return Err(Refusal::no_metadata(text));
+        let row = store.get(&key).ok().map(|(_, row)| row).filter(|row| is_exact(row));
+        let row = row.ok_or_else(|| Refusal::no_metadata(text))?;
+        if rest.is_empty() {
+            return request.retrieve(&store, &key, &query()?);
         }
-        match rest {
-            [] => request.retrieve(&store, &key, &query()?),
-            [Segment { name: "Attributes", arguments: None }, Segment { name: PICKLISTS, .. }] => {
-                let path = format!("EntityDefinitions({text})/Attributes/{PICKLISTS}");
-                let none = Table::metadata("PicklistAttributeMetadata", &path, "MetadataId");
-                Ok(request.collection(&none, &[], Shape::default(), Vec::new()))
-            }
-            [next, ..] => Err(Refusal::not_emulated(next.name)),
-        }
+        let entity_set = row.values.get(store.table.find("EntitySetName")?.0).to_string();
+        self.describe(request, &self.stores[self.set(&entity_set)?].table, rest)
     }
 
     /// As at the real service, `UpsertMultiple` is never listed.

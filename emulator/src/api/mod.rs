@@ -1,5 +1,6 @@
 //! The Web API: routes a request to a table, and shapes the answer.
 
+mod attributes;
 mod bulk;
 mod bulk_delete;
 mod cell;
@@ -19,6 +20,7 @@ mod rows;
 mod schema;
 mod standard;
 mod store;
+mod system_columns;
 mod url;
 
 pub use schema::{Column, Table};

@@ -5,7 +5,6 @@ use super::{
     cell::Cell,
     request::Request,
     row::Values,
-    schema::{CREATED_BY, CREATED_ON_BEHALF_BY},
 };
 use crate::Call;
 use serde::Deserialize;
@@ -69,7 +68,6 @@ impl Database {
                 values.set(column, cell);
             }
         }
-        values.retain(|column| ![CREATED_BY, CREATED_ON_BEHALF_BY].contains(&column));
         Ok(values)
     }
 }

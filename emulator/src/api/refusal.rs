@@ -8,6 +8,7 @@ use std::fmt::Display;
 use uuid::Uuid;
 
 const DUPLICATE_ID: &str = "0x80040237";
+const NO_SUCH_ID: &str = "0x80040217";
 
 #[derive(Debug)]
 pub(crate) struct Refusal {
@@ -44,6 +45,21 @@ impl Refusal {
             DUPLICATE_ID => Self { message: "Cannot insert duplicate key.".into(), ..self },
             _ => self,
         }
+    }
+
+    /// As `table` words it.
+    fn for_table(self, table: &Table) -> Self {
+        let (status, code) = match self.code {
+            DUPLICATE_ID if table.has_bare_error_codes => (StatusCode::CONFLICT, "409"),
+            NO_SUCH_ID if table.has_bare_error_codes => (StatusCode::NOT_FOUND, "404"),
+            _ => return self,
+        };
+        Self { status, code, message: status.to_string(), ..self }
+    }
+
+    pub(super) fn invalid_status(status: i32, state: i32) -> Self {
+        let message = format!("{status} is not a valid status code for state code {state}.");
+        Self::new(StatusCode::BAD_REQUEST, "0x80048408", message)
     }
 
     pub(crate) fn invalid_argument(message: impl Display) -> Self {
@@ -88,7 +104,7 @@ impl Refusal {
 
     pub(crate) fn no_id(logical_name: &str, id: Uuid) -> Self {
         let message = format!("{logical_name} With Id = {id} Does Not Exist");
-        Self::new(StatusCode::NOT_FOUND, "0x80040217", message)
+        Self::new(StatusCode::NOT_FOUND, NO_SUCH_ID, message)
     }
 
     pub(super) fn not_emulated(what: &str) -> Self {
@@ -144,18 +160,18 @@ impl Refusal {
     }
 
     pub(super) fn no_row(table: &Table, key: &Key) -> Self {
-        let table = &table.logical_name;
         if let Key::Id(row) = key {
-            return Self::no_id(table, row.id);
+            return Self::no_id(&table.logical_name, row.id).for_table(table);
         }
+        let table = &table.logical_name;
         let message =
             format!("A record with the specified key values does not exist in {table} entity");
         Self::new(StatusCode::NOT_FOUND, "0x80060891", message)
     }
 
-    pub(super) fn duplicate_id() -> Self {
+    pub(super) fn duplicate_id(table: &Table) -> Self {
         let message = "A record with matching key values already exists.";
-        Self::new(StatusCode::PRECONDITION_FAILED, DUPLICATE_ID, message.into())
+        Self::new(StatusCode::PRECONDITION_FAILED, DUPLICATE_ID, message.into()).for_table(table)
     }
 
     pub(super) fn duplicate_key(table: &Table, key: &[usize]) -> Self {

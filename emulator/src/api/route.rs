@@ -59,6 +59,22 @@ impl Database {
         rest: &[Segment<'_>],
     ) -> Answer {
         let set = self.set(first.name)?;
+        self.stores[set].now = request.call.arrived;
+        let mut response = self.route_in_set(request, set, first, rest)?;
+        let has_token = !request.call.method.is_safe() && request.call.method != Method::DELETE;
+        if let Some(token) = self.stores[set].session_token().filter(|_| has_token) {
+            wire::append(response.headers_mut(), "x-ms-session-token", token);
+        }
+        Ok(response)
+    }
+
+    fn route_in_set(
+        &mut self,
+        request: &Request<'_>,
+        set: usize,
+        first: Segment<'_>,
+        rest: &[Segment<'_>],
+    ) -> Answer {
         let table = &self.stores[set].table;
         let key = first.arguments.map(|text| Key::parse(text, table, &request.parameters));
         match (key.transpose()?, rest) {

@@ -43,6 +43,7 @@ impl FromIterator<(usize, Cell)> for Values {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Row {
     pub(super) values: Values,
     version: u64,

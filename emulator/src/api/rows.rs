@@ -23,7 +23,10 @@ impl Database {
         set: usize,
         key: Option<(Key, &str)>,
     ) -> Answer {
-        let store = &self.stores[set];
+        let is_read = request.call.method == Method::GET;
+        let session_token = request.call.header("mscrm.sessiontoken");
+        let lagging = is_read.then(|| self.stores[set].lagging(session_token)).flatten();
+        let store = lagging.as_ref().unwrap_or(&self.stores[set]);
         if let (&Method::GET, None, Some(xml)) =
             (&request.call.method, &key, request.parameters.get("fetchXml"))
         {

@@ -1,8 +1,9 @@
 //! The definitions of tables.
 
-use super::{Refusal, cell::Cell, row::Values};
+use super::{Refusal, cell::Cell, row::Values, system_columns::{Creation, State}};
+use std::time::Duration;
 
-// The places of the columns that every table has. A value sent for the last two is ignored.
+// The places of the columns that every table has.
 pub(super) const PRIMARY_ID: usize = 0;
 pub(super) const CREATED_BY: usize = 1;
 pub(super) const CREATED_ON_BEHALF_BY: usize = 2;
@@ -28,6 +29,10 @@ pub struct Table {
     /// The place of `partitionid`, which elastic tables have.
     pub(super) partition: Option<usize>,
     pub(super) has_bulk_messages: bool,
+    pub(super) state: Option<State>,
+    pub(super) creation: Option<Creation>,
+    pub(super) read_lag: Duration,
+    pub(super) has_bare_error_codes: bool,
     /// Describes other tables, and has only some of its real columns.
     pub(super) is_metadata: bool,
 }
@@ -36,10 +41,16 @@ pub struct Table {
 pub(super) struct Field {
     /// In OData, where a lookup is `_<attribute>_value`.
     pub(super) name: String,
-    kind: Column,
+    pub(super) kind: Column,
+    pub(super) is_valid_for_create: bool,
+    pub(super) is_valid_for_update: bool,
 }
 
 impl Field {
+    fn new(name: &str, kind: Column) -> Self {
+        Self { name: name.to_owned(), kind, is_valid_for_create: true, is_valid_for_update: true }
+    }
+
     /// The logical name, as FetchXML has it.
     pub(super) fn attribute(&self) -> &str {
         let lookup = self.name.strip_prefix('_').and_then(|name| name.strip_suffix("_value"));
@@ -50,7 +61,7 @@ impl Field {
 #[derive(Clone, Debug)]
 pub(super) struct Lookup {
     pub(super) column: usize,
-    navigation: String,
+    pub(super) navigation: String,
     /// An entity set.
     pub(super) target: String,
     /// The navigation property that leads back from the target.
@@ -65,12 +76,20 @@ pub enum Column {
     Text(usize),
     /// A 32-bit whole number, or a choice.
     Integer,
-    /// A decimal number, or money. It keeps its digits exactly, to ten places.
+    /// A decimal number. It keeps its digits exactly, to ten places.
     Decimal,
     /// Yes or no.
     Boolean,
     /// A GUID.
     Guid,
+    /// Money. It is rounded to two places, and reads back with four.
+    Money,
+    /// A time. It is stored in UTC, to the second.
+    DateTime,
+    /// A multi-select choice, such as `"9, 1"`. It reads back in order and without spaces.
+    Choices,
+    /// An image in base64. It reads back as a thumbnail, which is the same for all.
+    Image,
 }
 
 impl Table {
@@ -81,19 +100,23 @@ impl Table {
 
     pub(super) fn with_primary_id(logical_name: &str, entity_set: &str, primary_id: &str) -> Self {
         Self { is_metadata: false, ..Self::metadata(logical_name, entity_set, primary_id) }
-            .column("_createdby_value", Column::Guid)
-            .column("_createdonbehalfby_value", Column::Guid)
+            .read_only_column("_createdby_value", Column::Guid)
+            .read_only_column("_createdonbehalfby_value", Column::Guid)
     }
 
     pub(super) fn metadata(logical_name: &str, entity_set: &str, primary_id: &str) -> Self {
         Self {
             logical_name: logical_name.to_owned(),
             entity_set: entity_set.to_owned(),
-            fields: vec![Field { name: primary_id.to_owned(), kind: Column::Guid }],
+            fields: vec![Field::new(primary_id, Column::Guid)],
             keys: Vec::new(),
             lookups: Vec::new(),
             partition: None,
             has_bulk_messages: true,
+            state: None,
+            creation: None,
+            read_lag: Duration::ZERO,
+            has_bare_error_codes: false,
             is_metadata: true,
         }
     }
@@ -102,6 +125,33 @@ impl Table {
     pub fn column(mut self, name: &str, column: Column) -> Self {
         self.declare(name, column);
         self
+    }
+
+    /// Adds a column that is valid for neither create nor update. A value for it is dropped.
+    pub fn read_only_column(mut self, name: &str, column: Column) -> Self {
+        let column = self.declare(name, column);
+        self.fields[column].is_valid_for_create = false;
+        self.fields[column].is_valid_for_update = false;
+        self
+    }
+
+    /// Adds `statecode` and `statuscode`, where state `n` has the one status `n + 1`. A create
+    /// ignores `statecode`, and is refused if its status is not 1.
+    pub fn with_state(mut self) -> Self {
+        let [code, status] =
+            ["statecode", "statuscode"].map(|name| self.declare(name, Column::Integer));
+        self.fields[code].is_valid_for_create = false;
+        Self { state: Some(State { code, status }), ..self }
+    }
+
+    /// Adds `createdon` and `overriddencreatedon`. A value for the second is stored in the first,
+    /// and the second then holds the time of the create.
+    pub fn with_creation_time(mut self) -> Self {
+        self = self.read_only_column("createdon", Column::DateTime);
+        let [time, overridden] =
+            ["createdon", "overriddencreatedon"].map(|name| self.declare(name, Column::DateTime));
+        self.fields[overridden].is_valid_for_update = false;
+        Self { creation: Some(Creation { time, overridden }), ..self }
     }
 
     /// Adds a lookup, which is written as `<navigation_property>@odata.bind` and read as
@@ -125,10 +175,23 @@ impl Table {
 
     /// Makes the table elastic, and adds the text column `partitionid`, which with the id
     /// identifies a row. Nothing is rolled back, so a bulk message can succeed in part, and an
-    /// upsert replaces the whole row. Only elastic tables have `DeleteMultiple`.
+    /// upsert replaces the whole row. A page has at most 500 rows. Only elastic tables have
+    /// `DeleteMultiple`.
     pub fn elastic(mut self) -> Self {
         self.partition = Some(self.declare("partitionid", Column::Text(100)));
         self
+    }
+
+    /// Makes reads miss the writes of the last `lag`, as an elastic table's can. A write's reply
+    /// has an `x-ms-session-token`, and a read with that as `MSCRM.SessionToken` sees it.
+    pub fn with_read_lag(self, lag: Duration) -> Self {
+        Self { read_lag: lag, ..self }
+    }
+
+    /// Answers a duplicate with 409 and the code `409`, and a missing row with the code `404`, as
+    /// elastic tables have been seen to do over SOAP.
+    pub fn with_bare_error_codes(self) -> Self {
+        Self { has_bare_error_codes: true, ..self }
     }
 
     /// Refuses `CreateMultiple` and the other bulk messages with `0x80040800`.
@@ -146,7 +209,7 @@ impl Table {
     /// The place of the column, which is added if it is new.
     fn declare(&mut self, name: &str, kind: Column) -> usize {
         self.find(name).map(|(column, _)| column).unwrap_or_else(|_| {
-            self.fields.push(Field { name: name.to_owned(), kind });
+            self.fields.push(Field::new(name, kind));
             self.fields.len() - 1
         })
     }
@@ -191,7 +254,7 @@ impl Table {
     /// Checks lengths and ranges.
     pub(super) fn validate(&self, values: &Values) -> Result<(), Refusal> {
         values.iter().try_for_each(|(column, cell)| {
-            let Field { name, kind } = &self.fields[*column];
+            let Field { name, kind, .. } = &self.fields[*column];
             match (*kind, cell) {
                 (Column::Text(most), Cell::Text(text)) if text.encode_utf16().count() > most => {
                     Err(Refusal::too_long(self, name, most))

@@ -8,7 +8,7 @@ use super::{
     schema::{CREATED_BY, CREATED_ON_BEHALF_BY, PRIMARY_ID},
 };
 use crate::{Call, directory::Author};
-use std::collections::{BTreeMap, HashMap};
+use std::{collections::{BTreeMap, HashMap, VecDeque}, time::Duration};
 use uuid::Uuid;
 
 pub(super) struct Store {
@@ -21,6 +21,17 @@ pub(super) struct Store {
     undo: Option<Vec<(RowId, Option<Row>)>>,
     id_prefix: u64,
     version: u64,
+    /// When the request that is being served arrived.
+    pub(super) now: Duration,
+    /// The writes that a read may still miss, oldest first.
+    recent: VecDeque<RecentWrite>,
+}
+
+struct RecentWrite {
+    at: Duration,
+    version: u64,
+    id: RowId,
+    replaced: Option<Row>,
 }
 
 /// The `If-Match` and `If-None-Match` of a write.
@@ -45,7 +56,45 @@ impl<'a> Conditions<'a> {
 impl Store {
     pub(super) fn new(table: Table, id_prefix: u64) -> Self {
         let (keys, rows, index) = (table.key_columns(), BTreeMap::new(), HashMap::new());
-        Self { table, keys, rows, index, undo: None, id_prefix, version: 1_000_000 }
+        let (now, recent) = Default::default();
+        Self { table, keys, rows, index, undo: None, id_prefix, version: 1_000_000, now, recent }
+    }
+
+    /// What lets a read see every write so far, if reads lag.
+    pub(super) fn session_token(&self) -> Option<String> {
+        (!self.table.read_lag.is_zero()).then(|| format!("0:1#{}", self.version))
+    }
+
+    /// The table as a read with this session token sees it, if that is not as it is now.
+    pub(super) fn lagging(&self, session_token: Option<&str>) -> Option<Self> {
+        let seen = session_token.and_then(|token| token.rsplit_once('#')?.1.parse::<u64>().ok());
+        let is_missed = |write: &&RecentWrite| {
+            write.at + self.table.read_lag > self.now && Some(write.version) > seen
+        };
+        let mut missed = self.recent.iter().rev().take_while(is_missed).peekable();
+        missed.peek()?;
+        let (rows, index) = (self.rows.clone(), self.index.clone());
+        let mut earlier = Self { rows, index, ..Self::new(self.table.clone(), 0) };
+        for write in missed {
+            earlier.replace(&write.id, write.replaced.clone());
+        }
+        Some(earlier)
+    }
+
+    /// The rows whose `column` may hold one of `cells`, if an index can tell.
+    pub(super) fn indexed(&self, column: usize, cells: &[Cell]) -> Option<Vec<&Row>> {
+        if column == PRIMARY_ID {
+            let partitions = |id| {
+                let first = RowId { id, partition: None };
+                self.rows.range(first..).take_while(move |(row, _)| row.id == id)
+            };
+            let rows = cells.iter().filter_map(Cell::guid).flat_map(partitions);
+            return Some(rows.map(|(_, row)| row).collect());
+        }
+        let find = |cell: &Cell| {
+            Some(self.find(&Key::Alternate([(column, cell.clone())].into_iter().collect()))?.1)
+        };
+        self.keys.contains(&vec![column]).then(|| cells.iter().filter_map(find).collect())
     }
 
     pub(super) fn rows(&self) -> impl Iterator<Item = &Row> {
@@ -76,6 +125,7 @@ impl Store {
     }
 
     pub(super) fn create(&mut self, mut values: Values, author: Author) -> Result<RowId, Refusal> {
+        self.table.prepare_create(&mut values, self.now)?;
         // Like the real service's, generated ids are sequential.
         let id = (values.get(PRIMARY_ID).guid())
             .unwrap_or_else(|| Uuid::from_u64_pair(self.id_prefix, self.version));
@@ -86,7 +136,7 @@ impl Store {
         }
         let id = RowId::new(id, &values, &self.table);
         if self.rows.contains_key(&id) {
-            return Err(Refusal::duplicate_id());
+            return Err(Refusal::duplicate_id(&self.table));
         }
         self.put(&id, values).map(|()| id)
     }
@@ -114,6 +164,7 @@ impl Store {
                 || in_key(column)
         };
         values.retain(|column| !is_fixed(column));
+        self.table.prepare_update(&mut values)?;
         let (id, mut old) = (id.clone(), row.values.clone());
         // An elastic upsert replaces the row, where an update merges.
         if self.table.is_elastic() && conditions.if_match.is_none() {
@@ -137,6 +188,7 @@ impl Store {
     ) -> Result<Uuid, Refusal> {
         let found = self.find_matching(key, conditions)?;
         let id = found.ok_or_else(|| Refusal::no_row(&self.table, key))?.0.clone();
+        self.version += 1;
         self.write(&id, None);
         Ok(id.id)
     }
@@ -165,7 +217,7 @@ impl Store {
     ) -> Result<Option<(&RowId, &Row)>, Refusal> {
         match (self.find(key), conditions.if_match) {
             (None, Some(_)) => Err(Refusal::no_row(&self.table, key)),
-            (Some(_), _) if conditions.create_only => Err(Refusal::duplicate_id()),
+            (Some(_), _) if conditions.create_only => Err(Refusal::duplicate_id(&self.table)),
             (Some((_, row)), Some(etag)) if etag != "*" && etag != row.etag() => {
                 Err(Refusal::stale_etag())
             }
@@ -188,6 +240,12 @@ impl Store {
 
     fn write(&mut self, id: &RowId, row: Option<Row>) {
         let old = self.replace(id, row);
+        if !self.table.read_lag.is_zero() {
+            let (at, lag) = (self.now, self.table.read_lag);
+            while self.recent.pop_front_if(|write| write.at + lag <= at).is_some() {}
+            let (version, id, replaced) = (self.version, id.clone(), old.clone());
+            self.recent.push_back(RecentWrite { at, version, id, replaced });
+        }
         // Elastic tables take no part in transactions.
         if let Some(undo) = self.undo.as_mut().filter(|_| !self.table.is_elastic()) {
             undo.push((id.clone(), old));

@@ -112,6 +112,9 @@ impl Reader<'_> {
             return Err(Refusal::payload("A batch cannot hold another batch."));
         }
         let headers = take_headers(&mut text)?;
+        if let Some(name) = headers.keys().find(|name| headers.get_all(*name).iter().count() > 1) {
+            return Err(Refusal::payload(format_args!("The header '{name}' is repeated.")));
+        }
         let content_id = mime.get("content-id").or(headers.get("content-id"));
         let content_id = content_id.and_then(|id| id.to_str().ok()).map(str::to_owned);
         self.batch.envelopes.push(Envelope { content_id: content_id.clone(), url_too_long });

@@ -174,3 +174,11 @@ async fn no_damage_to_a_batch_makes_it_panic() {
         assert!(client.raw_batch(&[], &body).await.status < 502);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_part_that_repeats_a_header_has_the_whole_batch_refused() {
+    let client = Client::new();
+    let twice = create("B").replace(" HTTP/1.1\r\n", " HTTP/1.1\r\nPrefer: a\r\nprefer: b\r\n");
+    assert_eq!(client.batch(&[], &[create("A"), twice]).await.error(), (400, "0x80048d19"));
+    assert!(client.emulator.rows("accounts").is_empty());
+}

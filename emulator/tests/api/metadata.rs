@@ -28,7 +28,8 @@ async fn definitions_are_found_by_either_name() {
     for (url, status) in [
         (&*format!("(LogicalName='nothing')/{picklists}"), 404),
         ("(LogicalName='Task')", 404),
-        ("(LogicalName='task')/Keys", 501),
+        ("(LogicalName='task')/ManyToManyRelationships", 501),
+        ("(LogicalName='task')/Attributes?$select=DisplayName", 501),
         ("?$select=DisplayName", 501),
     ] {
         assert_eq!(client.get(&format!("EntityDefinitions{url}")).await.status, status, "{url}");
@@ -62,4 +63,28 @@ async fn message_filters_say_which_bulk_messages_a_table_has() {
             );
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn columns_lookups_and_keys_are_described() {
+    let client = Client::new();
+    let list = async |table: &str, rest: &str| {
+        let url = format!("EntityDefinitions(LogicalName='{table}')/{rest}");
+        client.get(&url).await.body["value"].take()
+    };
+    assert_eq!(
+        list("account", "Keys?$select=KeyAttributes").await,
+        json!([{"KeyAttributes": ["accountnumber"]}])
+    );
+    let lookups = list("contact", "ManyToOneRelationships").await;
+    assert_eq!(lookups[0]["ReferencingEntityNavigationPropertyName"], "parentcustomerid_account");
+    assert_eq!(
+        list("task", "Attributes?$select=LogicalName,IsValidForCreate").await[1],
+        json!({"LogicalName": "createdby", "IsValidForCreate": false})
+    );
+    let decimals = "Attributes/Microsoft.Dynamics.CRM.DecimalAttributeMetadata";
+    assert_eq!(
+        list("account", &format!("{decimals}?$select=LogicalName,Precision")).await,
+        json!([{"LogicalName": "revenue", "Precision": 10}])
+    );
 }

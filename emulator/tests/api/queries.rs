@@ -115,3 +115,16 @@ async fn filters_combine_as_in_sql() {
         assert_eq!(get(filter).await.status, status, "{filter:.60}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn in_takes_its_values_in_place_or_from_an_alias() {
+    let client = Client::with_accounts().await;
+    let values = crate::support::encode(r#"["b","d<&","b","z)"]"#);
+    for filter in [
+        format!("(PropertyName='name',PropertyValues={values})"),
+        format!("(PropertyName=@a,PropertyValues=@b)&@a='name'&@b={values}"),
+    ] {
+        let url = format!("accounts?$filter=Microsoft.Dynamics.CRM.In{filter}");
+        assert_eq!(client.get(&url).await.names(), "Bd<&");
+    }
+}

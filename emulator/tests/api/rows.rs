@@ -128,3 +128,48 @@ async fn text_is_stored_as_given_but_empty_text_is_null() {
     let padded = client.post("accounts", json!({"accountnumber": "K "})).await;
     assert_eq!(padded.error(), (412, "0x80060892"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn values_are_stored_as_dataverse_stores_them() {
+    use dataverse_emulator::{Column, Table};
+    let client = Client::new();
+    let table = (Table::new("deal", "deals").with_state().with_creation_time())
+        .column("price", Column::Money)
+        .column("tags", Column::Choices)
+        .column("logo", Column::Image)
+        .read_only_column("total", Column::Integer);
+    client.emulator.add_table(table);
+    let row = json!({
+        "dealid": ID, "price": 1.005, "tags": "9, 1", "logo": "AAAA", "total": 3, "statecode": 1,
+        "overriddencreatedon": "2020-01-31T10:00:00.5+02:00",
+    });
+    assert_eq!(client.post("deals", row).await.status, 204);
+    let stored = client.get(&format!("deals({ID})")).await;
+    assert!(stored.text.contains(r#""price":1.0100"#), "{}", stored.text);
+    let columns = ["tags", "total", "statecode", "statuscode", "createdon", "overriddencreatedon"];
+    assert_eq!(
+        json!(columns.map(|name| &stored.body[name])),
+        json!(["1,9", null, 0, 1, "2020-01-31T08:00:00Z", "2027-01-01T00:00:00Z"])
+    );
+    assert_ne!(stored.body["logo"], "AAAA");
+
+    let inactive = json!({"statecode": 1, "statuscode": 2});
+    assert_eq!(client.post("deals", &inactive).await.error(), (400, "0x80048408"));
+    client.send(&format!("PATCH deals({ID})"), &[], inactive).await;
+    assert_eq!(client.column("deals", "statecode"), json!([1]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_lags_sees_a_write_only_with_its_session_token() {
+    let (client, lag) = (Client::new(), std::time::Duration::from_secs(5));
+    let table = dataverse_emulator::Table::new("log", "logs").elastic();
+    client.emulator.add_table(table.with_read_lag(lag).with_bare_error_codes());
+    let written = client.post("logs", json!({"logid": ID})).await;
+    let token = written.headers["x-ms-session-token"].to_str().unwrap();
+    let read = format!("GET logs({ID})");
+    assert_eq!(client.send(&read, &[], "").await.error(), (404, "404"));
+    assert_eq!(client.send(&read, &[("mscrm.sessiontoken", token)], "").await.status, 200);
+    assert_eq!(client.post("logs", json!({"logid": ID})).await.error(), (409, "409"));
+    tokio::time::sleep(lag).await;
+    assert_eq!(client.send(&read, &[], "").await.status, 200);
+}

@@ -4,7 +4,7 @@ use super::{
     filter::{DEEPEST, Filter, Test},
     like::Pattern,
 };
-use crate::api::{Column, NAMESPACE, Refusal, Table, cell::Cell, url::Parameters};
+use crate::api::{Column, NAMESPACE, Refusal, Table, cell::Cell, url::{Parameters, unquote}};
 
 const PUNCTUATION: [char; 3] = ['(', ')', ','];
 
@@ -60,6 +60,7 @@ impl<'a> Parser<'a> {
             "contains" => ("%", "%"),
             "startswith" => ("", "%"),
             "endswith" => ("%", ""),
+            _ if name.strip_prefix(NAMESPACE) == Some("In") => return self.one_of(),
             _ if name.starts_with(NAMESPACE) || name.contains('/') => {
                 return Err(Refusal::not_emulated(name));
             }
@@ -77,6 +78,30 @@ impl<'a> Parser<'a> {
             Some(Cell::Boolean(false)) => Ok(filter.negated()),
             Some(_) => Err(Refusal::syntax()),
         }
+    }
+
+    /// The rest of `In(PropertyName='name',PropertyValues=["a","b"])`. Either may be an alias.
+    fn one_of(&mut self) -> Result<Filter, Refusal> {
+        let name = self.next().strip_prefix("PropertyName=").ok_or_else(Refusal::syntax)?;
+        let name = unquote(self.parameters.resolve(name)).ok_or_else(Refusal::syntax)?;
+        let unknown = || Refusal::no_attribute(self.table, &name);
+        let (column, kind) = self.table.find_attribute(&name).ok_or_else(unknown)?;
+        self.expect(",")?;
+        let rest = self.rest.trim_start().strip_prefix("PropertyValues=");
+        self.rest = rest.ok_or_else(Refusal::syntax)?;
+        let values: Option<Vec<String>> = if self.rest.starts_with('@') {
+            let alias = self.next();
+            serde_json::from_str(self.parameters.resolve(alias)).ok()
+        } else {
+            let mut json = serde_json::Deserializer::from_str(self.rest).into_iter();
+            let values = json.next().and_then(Result::ok);
+            self.rest = &self.rest[json.byte_offset()..];
+            values
+        };
+        let values = values.filter(|values| !values.is_empty()).ok_or_else(Refusal::syntax)?;
+        self.expect(")")?;
+        let cells = values.iter().map(|value| Cell::parse(value, kind)).collect::<Option<_>>();
+        Ok(Filter::Column(column, Test::In(cells.ok_or_else(Refusal::syntax)?)))
     }
 
     fn comparison(&mut self, name: &str) -> Result<Filter, Refusal> {

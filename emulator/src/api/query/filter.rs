@@ -63,6 +63,15 @@ impl Filter {
         }
     }
 
+    /// The column and the values of the filter, if it is nothing but one `In`.
+    pub(super) fn as_list(&self) -> Option<(usize, &[Cell])> {
+        match self {
+            Self::All(only) | Self::Any(only) if only.len() == 1 => only[0].as_list(),
+            Self::Column(column, Test::In(cells)) => Some((*column, cells)),
+            _ => None,
+        }
+    }
+
     pub(super) fn admits(&self, row: &Values) -> bool {
         self.truth(row) == Truth::True
     }

@@ -9,6 +9,7 @@ use crate::api::{
 use std::cmp::Ordering;
 
 pub(super) const LARGEST_PAGE: usize = 5000;
+const LARGEST_ELASTIC_PAGE: usize = 500;
 
 #[derive(Default)]
 pub(super) struct Selection {
@@ -31,7 +32,8 @@ pub(in crate::api) struct Page<'a> {
 
 impl Selection {
     pub(super) fn page<'a>(&self, store: &'a Store, size: Option<usize>) -> Page<'a> {
-        let size = size.unwrap_or(LARGEST_PAGE).min(LARGEST_PAGE);
+        let largest = if store.table.is_elastic() { LARGEST_ELASTIC_PAGE } else { LARGEST_PAGE };
+        let size = size.unwrap_or(largest).min(largest);
         let identity = [PRIMARY_ID].into_iter().chain(store.table.partition);
         let order: Vec<_> =
             self.order.iter().copied().chain(identity.map(|column| (column, false))).collect();
@@ -42,9 +44,14 @@ impl Selection {
             });
             by_column.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
         };
-        let mut rows: Vec<_> = store.rows().filter(|row| self.filter.admits(&row.values)).collect();
-        let total = rows.len().min(LARGEST_PAGE);
+        let indexed = self.filter.as_list().and_then(|(at, cells)| store.indexed(at, cells));
+        let mut rows = indexed.unwrap_or_else(|| {
+            store.rows().filter(|row| self.filter.admits(&row.values)).collect()
+        });
         rows.sort_by(|a, b| compare(&a.values, &b.values));
+        // A list can name a row twice.
+        rows.dedup_by(|a, b| std::ptr::eq(*a, *b));
+        let total = rows.len().min(LARGEST_PAGE);
         let start = match &self.after {
             Some(last) => rows.partition_point(|row| compare(&row.values, last).is_le()),
             None => self.earlier_pages.saturating_mul(size).min(rows.len()),
