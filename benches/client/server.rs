@@ -40,6 +40,11 @@ pub(crate) fn start(page: Bytes) -> Transport {
             let parts = memchr::memmem::find_iter(body, b" HTTP/1.1\r\n").count();
             let response = response.header("content-type", "multipart/mixed; boundary=b");
             response.body(Body::from(part.repeat(parts) + "--b--\r\n"))
+        } else if path.ends_with("CreateMultiple") {
+            let rows = memchr::memmem::find_iter(body, b"@odata.type").count();
+            let response =
+                response.header("content-type", "application/json; odata.metadata=minimal");
+            response.body(format!(r#"{{"Ids":["{}"]}}"#, vec![ID; rows].join(r#"",""#)).into())
         } else if request.method() != Method::GET {
             response.status(204).header("odata-entityid", entity_id.clone()).body(Body::empty())
         } else if path.ends_with("accounts") {

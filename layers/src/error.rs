@@ -55,6 +55,8 @@ pub enum ErrorKind {
     TimedOut,
     /// A body could not be read.
     Body,
+    /// The reply had a status of success, but was not the API's: a sign-in page, for example.
+    ForeignReply,
 }
 
 impl Error {
@@ -128,8 +130,9 @@ impl Error {
 
     /// One more account of the same failure, for another of the requests that it struck.
     pub(crate) fn copy_of(error: &Arc<Self>) -> Self {
-        Self::new(error.0.kind, error.0.delivery, error.0.message.clone())
-            .caused_by(error.clone().into())
+        let mut copy = Self::new(error.0.kind, error.0.delivery, error.0.message.clone());
+        copy.0.retry_at = error.0.retry_at;
+        copy.caused_by(error.clone().into())
     }
 
     fn new(kind: ErrorKind, delivery: Delivery, message: Cow<'static, str>) -> Self {
@@ -156,7 +159,12 @@ impl Error {
 
     pub(crate) fn with_pool(mut self, pool: Arc<PoolSnapshot>, retry_at: Option<Instant>) -> Self {
         self.0.pool = Some(pool);
-        self.0.retry_at = retry_at;
+        self.0.retry_at = retry_at.or(self.0.retry_at);
+        self
+    }
+
+    pub(crate) fn with_retry_after(mut self, wait: Option<Duration>) -> Self {
+        self.0.retry_at = wait.map(|wait| Instant::now() + wait);
         self
     }
 
@@ -226,6 +234,7 @@ impl ErrorKind {
             Self::Transport => "transport",
             Self::TimedOut => "timed_out",
             Self::Body => "body",
+            Self::ForeignReply => "foreign_reply",
         }
     }
 }

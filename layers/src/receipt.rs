@@ -21,6 +21,8 @@ pub struct Receipt {
     /// Set by whoever classified the reply, so that nobody does it twice.
     pub(crate) verdict: Option<Verdict>,
     pub(crate) setback: Option<Box<Setback>>,
+    /// An earlier attempt may have run.
+    pub(crate) is_repeat: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +41,8 @@ pub(crate) struct Setback {
     pub(crate) unproven: bool,
     /// It was the batch that failed, and the retry budget has paid for replaying its parts.
     pub(crate) lost_with_batch: bool,
+    /// Why the next attempt was not admitted.
+    pub(crate) refusal: Option<String>,
 }
 
 impl Receipt {
@@ -55,6 +59,18 @@ impl Receipt {
     /// The time spent waiting for admission and backing off, over all attempts.
     pub fn waited(&self) -> Duration {
         self.waited
+    }
+
+    /// Whether an earlier attempt may have taken effect, so that a refusal of the last one does not
+    /// show that nothing happened. Only reads and [`Idempotent`](crate::Idempotent) writes repeat.
+    pub fn is_repeat(&self) -> bool {
+        self.is_repeat
+    }
+
+    /// For a refusal that would have been replayed, why that could not be done: for example, that
+    /// the secret has expired and no new token can be had.
+    pub fn not_replayed_because(&self) -> Option<&str> {
+        self.setback.as_ref()?.refusal.as_deref()
     }
 
     /// Whether the reply, or a part of it, made the pool pause the identity.
@@ -82,6 +98,7 @@ impl Receipt {
             ids: None,
             verdict: None,
             setback: None,
+            is_repeat: false,
         }
     }
 

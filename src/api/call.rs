@@ -1,8 +1,11 @@
 use super::{
-    Client, Error, Key, Options, options,
+    Client, Error, Options, exchange,
+    members::{members, text_of},
+    options,
+    prepared::{NamedRow, NamedRows, Outcome, Prepared, Upsert},
     url::{self, Target},
 };
-use crate::{Body, Operation};
+use crate::{Operation, classify::Expected};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -11,47 +14,62 @@ use serde_json::error::Category;
 use std::fmt;
 
 /// Turns what came back, a success or an error, into the result.
-pub(super) type Reader<T> =
-    Box<dyn FnOnce(Result<Response<Bytes>, Error>) -> Result<T, Error> + Send + Sync>;
+pub(super) type Reader<T> = Box<dyn FnOnce(Outcome) -> Result<T, Error> + Send + Sync>;
 
 /// One operation. Await it, or add it to a [`Batch`](super::Batch). Where a future is wanted, as by
 /// `join_all`, call [`into_future`](IntoFuture::into_future).
 #[must_use = "a call does nothing until it is awaited or added to a batch"]
 pub struct Call<T> {
     client: Client,
-    method: Method,
-    target: Target,
-    /// The row that it is about.
-    key: Option<Key>,
-    body: Result<Bytes, Error>,
+    draft: Draft,
     pub(crate) options: Options,
     read: Reader<T>,
 }
 
+struct Draft {
+    method: Method,
+    target: Target,
+    body: Result<Bytes, Error>,
+    rows: NamedRows,
+    /// `None` where the request's head says what its success looks like.
+    expected: Option<Expected>,
+    upsert: Option<Upsert>,
+}
+
 impl Call<Response<Bytes>> {
     pub(super) fn new(client: &Client, name: &'static str, method: Method, target: Target) -> Self {
-        let (client, body) = (client.clone(), Ok(Bytes::new()));
-        let call = Self {
-            client,
-            method,
-            target,
-            key: None,
-            body,
-            options: Options::default(),
-            read: Box::new(|r| r),
-        };
-        call.extension(Operation::new(name))
+        let (body, rows) = (Ok(Bytes::new()), NamedRows::default());
+        let draft = Draft { method, target, body, rows, expected: None, upsert: None };
+        let (client, mut options) = client.unscoped();
+        options.extensions.get_or_insert(Operation::new(name));
+        Self { client, draft, options, read: Box::new(|outcome| outcome) }
     }
 
     pub(super) fn on_row(
         client: &Client,
         name: &'static str,
         method: Method,
-        table: &str,
-        key: Key,
+        row: NamedRow,
     ) -> Self {
-        let target = Target::table(table).then(key.to_path());
-        Self { key: Some(key), ..Self::new(client, name, method, target) }
+        let mut call = Self::new(client, name, method, row.target());
+        call.draft.rows.own = Some(row);
+        call
+    }
+
+    /// Its target or its body names these rows.
+    pub(super) fn naming(mut self, rows: impl IntoIterator<Item = NamedRow>) -> Self {
+        self.draft.rows.others.extend(rows);
+        self
+    }
+
+    pub(super) fn expecting(mut self, expected: Expected) -> Self {
+        self.draft.expected = Some(expected);
+        self
+    }
+
+    pub(super) fn upserting(mut self) -> Self {
+        self.draft.upsert = Some(Upsert::Merge);
+        self
     }
 }
 
@@ -68,14 +86,28 @@ impl<T: 'static> Call<T> {
         self.header("if-none-match", "*")
     }
 
+    /// Makes an upsert on an elastic table replace the whole row, so that the columns which it does
+    /// not give are cleared. It also spares the query that a merging upsert needs there.
+    pub fn replace(mut self) -> Self {
+        match &mut self.draft.upsert {
+            Some(upsert) => *upsert = Upsert::Replace,
+            None => {
+                _ = self.options.mistake.get_or_insert(Error::invalid("only an upsert can replace"))
+            }
+        }
+        self
+    }
+
     /// Returns only these columns.
-    pub fn select(self, columns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self { target: self.target.option("$select", &url::list(columns)), ..self }
+    pub fn select(mut self, columns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        self.draft.target = self.draft.target.option("$select", &url::list(columns));
+        self
     }
 
     /// Also returns related rows, as `$expand` does. The text is OData, so put no input in it.
-    pub fn expand(self, expansion: &str) -> Self {
-        Self { target: self.target.option("$expand", expansion), ..self }
+    pub fn expand(mut self, expansion: &str) -> Self {
+        self.draft.target = self.draft.target.option("$expand", expansion);
+        self
     }
 
     /// Makes a create, update or upsert return the row as it is stored.
@@ -85,8 +117,7 @@ impl<T: 'static> Call<T> {
 
     /// Gives `None` if the row to retrieve, update or delete does not exist.
     pub fn optional(self) -> Call<Option<T>> {
-        let key = self.key.clone();
-        self.none_if(move |error| key.is_some_and(|key| error.says_missing(&key)))
+        self.none_if(Error::is_own_row_missing)
     }
 
     /// Makes a retrieve give `None` if the row still has this ETag.
@@ -119,8 +150,8 @@ impl<T: 'static> Call<T> {
     }
 
     fn with_reader<R>(self, make: impl FnOnce(Reader<T>) -> Reader<R>) -> Call<R> {
-        let Self { client, method, target, key, body, options, read } = self;
-        Call { client, method, target, key, body, options, read: make(read) }
+        let Self { client, draft, options, read } = self;
+        Call { client, draft, options, read: make(read) }
     }
 
     pub(super) fn sending(self, value: &(impl Serialize + ?Sized)) -> Self {
@@ -132,8 +163,15 @@ impl<T: 'static> Call<T> {
         }))
     }
 
-    pub(super) fn with_body(self, body: Result<Bytes, Error>) -> Self {
-        Self { body, ..self }
+    pub(super) fn with_body(mut self, body: Result<Bytes, Error>) -> Self {
+        self.draft.body = body;
+        self
+    }
+
+    /// For an upsert whose caller has seen to it that the server's own upsert is what is wanted.
+    pub(crate) fn as_is(mut self) -> Self {
+        self.draft.upsert = None;
+        self
     }
 
     /// Adds the options of the query or job that the call is made for.
@@ -151,24 +189,53 @@ impl<T: 'static> Call<T> {
         self
     }
 
-    pub(super) fn prepare(self, longest_url: usize) -> (Result<Request<Bytes>, Error>, Reader<T>) {
-        let Self { client, method, target, body, options, read, .. } = self;
-        let prepare = || {
-            options.check()?;
-            let mut request = Request::new(body?);
-            *request.uri_mut() = client.uri(&target.finish()?, longest_url)?;
-            *request.method_mut() = method;
-            *request.headers_mut() = options.headers;
-            *request.extensions_mut() = options.extensions;
-            if !request.body().is_empty() {
-                let json = HeaderValue::from_static("application/json");
-                request.headers_mut().entry(header::CONTENT_TYPE).or_insert(json);
-            }
-            crate::odata::add_standard_headers(request.headers_mut());
-            Ok(request)
-        };
-        (prepare(), read)
+    pub(super) fn prepare(self, longest_url: usize) -> (Result<Prepared, Error>, Reader<T>) {
+        let Self { client, draft, options, read } = self;
+        (draft.prepare(&client, options, longest_url), read)
     }
+}
+
+impl Draft {
+    fn prepare(
+        self,
+        client: &Client,
+        options: Options,
+        longest_url: usize,
+    ) -> Result<Prepared, Error> {
+        let Self { method, target, body, rows, expected, upsert } = self;
+        options.check()?;
+        let mut request = Request::new(body?);
+        *request.uri_mut() = client.uri(&target.finish()?, longest_url)?;
+        *request.method_mut() = method;
+        *request.headers_mut() = options.headers;
+        *request.extensions_mut() = options.extensions;
+        if !request.body().is_empty() {
+            rows.own.iter().try_for_each(|own| check_key_is_kept(own, request.body()))?;
+            let json = HeaderValue::from_static("application/json");
+            request.headers_mut().entry(header::CONTENT_TYPE).or_insert(json);
+        }
+        let by_head = || Expected::of(request.method(), request.uri().path(), request.headers());
+        let expected = expected.unwrap_or_else(by_head);
+        crate::odata::add_standard_headers(request.headers_mut());
+        Ok(Prepared { request, expected, rows, upsert })
+    }
+}
+
+/// Dataverse drops a key's column from an update, and lets it override the key in a create.
+fn check_key_is_kept(row: &NamedRow, body: &[u8]) -> Result<(), Error> {
+    if row.key.columns().is_empty() {
+        return Ok(());
+    }
+    let values = str::from_utf8(body).ok().and_then(members).unwrap_or_default();
+    for (column, _) in row.key.columns() {
+        if text_of(&values, column).is_some_and(|text| !row.key.agrees(column, &text)) {
+            return Err(Error::invalid(format!(
+                "the values give `{column}` another value than the key does; to change it, name \
+                 the row by its id"
+            )));
+        }
+    }
+    Ok(())
 }
 
 impl<T: 'static> IntoFuture for Call<T> {
@@ -176,38 +243,10 @@ impl<T: 'static> IntoFuture for Call<T> {
     type IntoFuture = BoxFuture<'static, Result<T, Error>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        let client = self.client.clone();
-        let (request, read) = self.prepare(Client::LONGEST_URL);
-        Box::pin(async move { read(exchange(&client, request?).await) })
+        let (client, options) = (self.client.clone(), self.options.for_own_read());
+        let (operation, read) = self.prepare(Client::LONGEST_URL);
+        Box::pin(async move { read(exchange::run(&client, operation?, &options).await) })
     }
-}
-
-/// The layers replay a read until its head has come. One whose body then breaks is tried here.
-async fn exchange(client: &Client, request: Request<Bytes>) -> Result<Response<Bytes>, Error> {
-    const READ_ATTEMPTS: usize = 3;
-    let repeats = if request.method() == Method::GET { READ_ATTEMPTS - 1 } else { 0 };
-    for _ in 0..repeats {
-        match collect(client.send(request.clone().map(Body::from)).await?).await {
-            Err(error) if error.kind() == super::ErrorKind::Unreadable => {}
-            result => return result,
-        }
-    }
-    collect(client.send(request.map(Body::from)).await?).await
-}
-
-async fn collect(response: Response<Body>) -> Result<Response<Bytes>, Error> {
-    let (head, body) = response.into_parts();
-    match body.bytes().await {
-        Ok(body) => succeeded(Response::from_parts(head, body)),
-        Err(error) => {
-            let response = succeeded(Response::from_parts(head, Bytes::new()))?;
-            Err(Error::unreadable("the answer was cut off", &response, Some(error.into())))
-        }
-    }
-}
-
-pub(super) fn succeeded(response: Response<Bytes>) -> Result<Response<Bytes>, Error> {
-    if response.status().is_success() { Ok(response) } else { Err(Error::of_response(&response)) }
 }
 
 /// An empty body reads as `null`.
@@ -247,6 +286,6 @@ fn unfit_column<T: DeserializeOwned>(body: &[u8]) -> Option<String> {
 
 impl<T> fmt::Debug for Call<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Call").field("method", &self.method).finish_non_exhaustive()
+        f.debug_struct("Call").field("method", &self.draft.method).finish_non_exhaustive()
     }
 }

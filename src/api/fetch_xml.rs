@@ -1,5 +1,9 @@
 use super::{
-    Client, Error, Literal, Options, Rows, literal::Value, options, pages::Page, url::Target,
+    Client, Error, Literal, Options, Rows,
+    literal::Value,
+    options,
+    pages::{LARGEST_PAGE, LARGEST_TOP, Page},
+    url::Target,
 };
 use percent_encoding::percent_decode_str;
 use quick_xml::{
@@ -43,6 +47,8 @@ struct Template {
     table: Target,
     xml: String,
     parameters: Vec<(String, Literal)>,
+    /// The `count` that takes the place of a `top` which one page may not hold.
+    page_size: Option<usize>,
 }
 
 /// The attributes of `<fetch>` that ask for a later page.
@@ -53,13 +59,14 @@ struct Position {
 
 impl FetchXml {
     pub(super) fn new(client: &Client, table: &str, xml: &str) -> Self {
-        let template =
-            Template { table: Target::table(table), xml: xml.to_owned(), parameters: Vec::new() };
-        Self { client: client.clone(), template, options: Options::default() }
+        let (table, xml) = (Target::table(table), xml.to_owned());
+        let template = Template { table, xml, parameters: Vec::new(), page_size: None };
+        let (client, options) = client.unscoped();
+        Self { client, template, options }
     }
 
-    /// Puts `value` in place of each attribute value and `<value>` that is exactly `@name`. With
-    /// the `like` operators, Dataverse reads `%`, `_` and `[` in it as wildcards.
+    /// Puts `value` in place of each attribute value and `<value>` that is exactly `@name`. Text
+    /// matches only itself, unless the operator is `like` or it is a [`Literal::pattern`].
     pub fn param(mut self, name: &str, value: impl Into<Literal>) -> Self {
         let name = format!("@{}", name.trim_start_matches('@'));
         self.template.parameters.insert(0, (name, value.into()));
@@ -74,18 +81,26 @@ impl FetchXml {
     /// of a page's last row. Dataverse serves such a query up to 50,000 results.
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
         self.options.include_annotations(PAGING);
-        let template = self.template;
-        let first = template.render(None);
+        let mut template = self.template;
+        let mut first = template.render(None);
         let xml = first.as_deref().unwrap_or_default();
         let mut page =
             root_attribute(xml, "page").and_then(|page| page.parse().ok()).unwrap_or(1u64);
-        let (is_paged, takes_cookie) = (root_attribute(xml, "top").is_none(), !repeats_rows(xml));
-        Rows::new(self.client, self.options, template.target(first), move |last: &Page<T>| {
+        let top = root_attribute(xml, "top").and_then(|top| top.parse::<usize>().ok());
+        let takes_cookie = !repeats_rows(xml);
+        template.page_size = top.filter(|&top| top > LARGEST_TOP).map(|top| top.min(LARGEST_PAGE));
+        if template.page_size.is_some() {
+            first = template.render(Some(&Position { page, cookie: None }));
+        }
+        let is_paged = top.is_none() || template.page_size.is_some();
+        let first = template.target(first);
+        let rows = Rows::new(self.client, self.options, first, move |last: &Page<T>| {
             page = page.saturating_add(1);
             let cookie = last.cookie.as_deref().filter(|_| takes_cookie).and_then(paging_cookie);
             (is_paged && last.has_more)
                 .then(|| template.target(template.render(Some(&Position { page, cookie }))))
-        })
+        });
+        rows.at_most(top.filter(|_| is_paged).unwrap_or(usize::MAX))
     }
 }
 
@@ -114,18 +129,20 @@ impl Template {
                 {
                     Err(format!("{text} has been given no value").into())
                 }
-                found => {
-                    found.map(|(_, value)| value.to_plain()).transpose().map_err(BoxError::from)
-                }
+                found => Ok(found.map(|(_, value)| value)),
             }
         };
         loop {
             let event = match reader.read_event()? {
                 Event::Eof => break,
-                Event::Start(tag) => Event::Start(fill(&tag, position.take(), &mut value_of)?),
-                Event::Empty(tag) => Event::Empty(fill(&tag, position.take(), &mut value_of)?),
+                Event::Start(tag) => {
+                    Event::Start(self.fill(&tag, position.take(), &mut value_of)?)
+                }
+                Event::Empty(tag) => {
+                    Event::Empty(self.fill(&tag, position.take(), &mut value_of)?)
+                }
                 Event::Text(text) => match value_of(text.trim())? {
-                    Some(value) => Event::Text(BytesText::new(value)),
+                    Some(value) => Event::Text(BytesText::new(value.to_plain()?)),
                     None => Event::Text(text),
                 },
                 Event::Decl(_) | Event::Comment(_) => continue,
@@ -138,29 +155,39 @@ impl Template {
             None => Ok(String::from_utf8(writer.into_inner())?),
         }
     }
-}
 
-fn fill<'a>(
-    tag: &BytesStart<'_>,
-    position: Option<&Position>,
-    value_of: &mut impl FnMut(&str) -> Result<Option<&'a str>, BoxError>,
-) -> Result<BytesStart<'static>, BoxError> {
-    let mut filled = tag.to_owned();
-    filled.clear_attributes();
-    for attribute in tag.attributes() {
-        let attribute = attribute?;
-        let (name, text) =
-            (attribute.key.as_ref(), attribute.normalized_value(XmlVersion::Implicit1_0)?);
-        let value = value_of(&text)?.unwrap_or(&text);
-        if position.is_none() || !matches!(name, "page" | "paging-cookie") {
-            filled.push_attribute((name, value));
+    fn fill<'a>(
+        &self,
+        tag: &BytesStart<'_>,
+        position: Option<&Position>,
+        value_of: &mut impl FnMut(&str) -> Result<Option<&'a Literal>, BoxError>,
+    ) -> Result<BytesStart<'static>, BoxError> {
+        // Dataverse reads wildcards in the text of `begins-with` and its kin too.
+        let is_search = attribute(tag, "operator").is_some_and(|name| name.ends_with("-with"));
+        let mut filled = tag.to_owned();
+        filled.clear_attributes();
+        for attribute in tag.attributes() {
+            let attribute = attribute?;
+            let text = attribute.normalized_value(XmlVersion::Implicit1_0)?;
+            let given = value_of(&text)?;
+            let escaped = given.filter(|_| is_search).and_then(Literal::without_wildcards);
+            let value = escaped.as_ref().or(given).map_or(Ok(&*text), Literal::to_plain)?;
+            match (attribute.key.as_ref(), position, self.page_size) {
+                ("page" | "paging-cookie", Some(_), _) | ("count", Some(_), Some(_)) => {}
+                ("top", Some(_), Some(size)) => {
+                    filled.push_attribute(("count", &*size.to_string()))
+                }
+                (name, ..) => filled.push_attribute((name, value)),
+            }
         }
+        if let Some(Position { page, cookie }) = position {
+            filled.push_attribute(("page", &*page.to_string()));
+            if let Some(cookie) = cookie {
+                filled.push_attribute(("paging-cookie", &**cookie));
+            }
+        }
+        Ok(filled)
     }
-    if let Some(Position { page, cookie }) = position {
-        filled.push_attribute(("page", &*page.to_string()));
-        cookie.iter().for_each(|cookie| filled.push_attribute(("paging-cookie", &**cookie)));
-    }
-    Ok(filled)
 }
 
 /// The annotation is XML with the cookie in an attribute, percent-encoded twice.

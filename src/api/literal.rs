@@ -1,5 +1,6 @@
 use super::{Decimal, Error, url};
 use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use std::{borrow::Cow, fmt};
 use uuid::Uuid;
 
@@ -13,6 +14,8 @@ pub struct Literal(pub(super) Value);
 pub(super) enum Value {
     Null,
     Text(String),
+    /// Text whose wildcards are meant as such.
+    Pattern(String),
     /// Written without quotes, and known to be one token.
     Bare(String),
     Invalid(Error),
@@ -35,6 +38,12 @@ impl Literal {
         }))
     }
 
+    /// Text in which `%`, `_` and `[…]` are wildcards, for `contains`, `startswith` and
+    /// `endswith`. In any other text they stand for themselves.
+    pub fn pattern(text: &str) -> Self {
+        Self(Value::Pattern(text.to_owned()))
+    }
+
     /// A collection or a complex value, for a parameter.
     pub fn json(value: &(impl Serialize + ?Sized)) -> Self {
         Self::bare(serde_json::to_string(value).map_err(Error::unwritable))
@@ -44,10 +53,28 @@ impl Literal {
         Self(text.map_or_else(Value::Invalid, Value::Bare))
     }
 
+    /// The pattern that matches only this text, if the text has wildcards in it.
+    pub(super) fn without_wildcards(&self) -> Option<Self> {
+        let Value::Text(text) = &self.0 else { return None };
+        let pattern = text.replace('[', "[[]").replace('%', "[%]").replace('_', "[_]");
+        (pattern != *text).then_some(Self(Value::Pattern(pattern)))
+    }
+
+    /// As a row's JSON has it.
+    pub(super) fn to_json(&self) -> Result<Box<RawValue>, Error> {
+        let text = self.to_plain()?;
+        // An id or a date is bare in a URL, and a string in JSON.
+        let bare =
+            matches!(self.0, Value::Bare(_)).then(|| RawValue::from_string(text.into()).ok());
+        bare.flatten().map_or_else(|| to_raw_value(text).map_err(Error::unwritable), Ok)
+    }
+
     /// As OData writes it, before percent-encoding.
     pub(super) fn to_odata(&self) -> Result<Cow<'_, str>, Error> {
         match &self.0 {
-            Value::Text(text) => Ok(format!("'{}'", text.replace('\'', "''")).into()),
+            Value::Text(text) | Value::Pattern(text) => {
+                Ok(format!("'{}'", text.replace('\'', "''")).into())
+            }
             _ => self.to_plain().map(Cow::from),
         }
     }
@@ -55,7 +82,7 @@ impl Literal {
     pub(crate) fn to_plain(&self) -> Result<&str, Error> {
         match &self.0 {
             Value::Null => Ok("null"),
-            Value::Text(text) | Value::Bare(text) => Ok(text),
+            Value::Text(text) | Value::Pattern(text) | Value::Bare(text) => Ok(text),
             Value::Invalid(error) => Err(error.clone()),
         }
     }

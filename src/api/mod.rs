@@ -2,7 +2,8 @@
 //!
 //! Tables are named by their entity sets, and rows are any serde type or [`serde_json::Value`].
 //! Each method returns a [`Call`], which does nothing until it is awaited or added to a [`Batch`].
-//! Options such as impersonation are set on that one call, and never stick to the client.
+//! Options such as impersonation are set on that one call, or on a [scoped](Client::impersonate)
+//! copy of the client.
 //!
 //! Values that go into a URL are [`Literal`]s, and stay values whatever they hold.
 //!
@@ -46,14 +47,20 @@ mod batch;
 mod call;
 mod client;
 mod decimal;
+mod diagnose;
 mod error;
+mod exchange;
 mod fetch_xml;
+pub(crate) mod find;
 mod key;
 mod literal;
+pub(crate) mod members;
+pub(crate) mod metadata;
 mod options;
 mod pages;
+mod prepared;
 mod query;
-mod table;
+mod resolve;
 mod url;
 
 pub use batch::{Batch, BatchResults, ChangeSet, Pending};
@@ -72,6 +79,8 @@ pub use uuid::Uuid;
 
 pub(crate) use {
     error::codes,
+    key::Fingerprint,
+    metadata::Table,
     options::{Options, options},
-    table::Table,
+    resolve::key_values,
 };

@@ -1,10 +1,12 @@
 //! What can be set on one call, query, batch or bulk job.
 
 use super::Error;
+use crate::{FairnessKey, Priority, WaitLimit};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue};
+use std::sync::{Arc, atomic::AtomicU64};
 use uuid::Uuid;
 
-const CALLER_HEADERS: [&str; 2] = ["callerobjectid", "mscrmcallerid"];
+pub(super) const CALLER_HEADERS: [&str; 2] = ["callerobjectid", "mscrmcallerid"];
 
 /// Custom logic that a write skips. Skipping plug-ins needs `prvBypassCustomBusinessLogic`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,11 +27,21 @@ pub(crate) struct Options {
     pub(super) headers: HeaderMap,
     pub(crate) extensions: Extensions,
     pub(super) mistake: Option<Error>,
+    /// Counts the attempts of every read that is made under these options.
+    pub(crate) reads: Option<Arc<AtomicU64>>,
 }
 
 impl Options {
     pub(crate) fn set(&mut self, name: &str, value: &str) {
         match (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+            // Dataverse would take it for no user, and act with the application's own rights.
+            (Ok(name), _)
+                if CALLER_HEADERS.contains(&name.as_str())
+                    && Uuid::try_parse(value).unwrap_or_default().is_nil() =>
+            {
+                let mistake = "the user to impersonate must be a GUID, and not all zeros";
+                self.mistake.get_or_insert(Error::invalid(mistake));
+            }
             (Ok(name), Ok(value)) => _ = self.headers.try_insert(name, value),
             (name, _) => {
                 let name = name.map_or_else(|_| "a header".into(), |name| format!("`{name}`"));
@@ -88,10 +100,24 @@ impl Options {
         self.mistake.clone().map_or(Ok(()), Err)
     }
 
-    /// The same place in the queue, for a call that is made on nobody's behalf.
-    pub(crate) fn without_headers(&self) -> Self {
-        Self { extensions: self.extensions.clone(), ..Self::default() }
+    /// For a read that the client makes for its own needs, and on nobody's behalf. It waits as the
+    /// caller's own call would.
+    pub(crate) fn for_own_read(&self) -> Self {
+        let mut extensions = Extensions::new();
+        extensions.insert(self.extensions.get::<Priority>().copied().unwrap_or_default());
+        if let Some(&limit) = self.extensions.get::<WaitLimit>() {
+            extensions.insert(limit);
+        }
+        if let Some(&key) = self.extensions.get::<FairnessKey>() {
+            extensions.insert(key);
+        }
+        Self { extensions, reads: self.reads.clone(), ..Self::default() }
     }
+}
+
+/// The user that a request with these headers impersonates.
+pub(super) fn impersonated(headers: &HeaderMap) -> Option<Uuid> {
+    CALLER_HEADERS.iter().find_map(|name| headers.get(*name)?.to_str().ok()?.parse().ok())
 }
 
 /// Whether a header decides whose rights apply, or which logic runs.

@@ -14,6 +14,11 @@ use std::{
     task::{Context, Poll},
 };
 
+pub(super) const LARGEST_PAGE: usize = 5000;
+
+/// A query with a `top` gets one page and no link to more, and an elastic table's page holds 500.
+pub(super) const LARGEST_TOP: usize = 500;
+
 /// The rows of a query. A page is fetched when the one before it is used up, and the stream ends
 /// after an error.
 ///

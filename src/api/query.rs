@@ -1,11 +1,10 @@
 use super::{
     Client, Error, ErrorKind, Literal, Options, Rows, options,
+    pages::{LARGEST_PAGE, LARGEST_TOP},
     url::{self, Target},
 };
 use serde::de::DeserializeOwned;
-use std::fmt;
-
-const LARGEST_PAGE: usize = 5000;
+use std::{collections::BTreeMap, fmt};
 
 /// An OData query. See the [module docs](super) for an example.
 #[derive(Clone)]
@@ -14,6 +13,8 @@ pub struct Query {
     client: Client,
     target: Target,
     filters: Vec<String>,
+    /// For each parameter whose text has wildcards in it, the pattern that matches only that text.
+    escaped: BTreeMap<String, Literal>,
     top: Option<usize>,
     page_size: Option<usize>,
     pub(crate) options: Options,
@@ -21,8 +22,9 @@ pub struct Query {
 
 impl Query {
     pub(super) fn new(client: &Client, table: &str) -> Self {
-        let (client, target, options) = (client.clone(), Target::table(table), Options::default());
-        Self { client, target, filters: Vec::new(), top: None, page_size: None, options }
+        let ((client, options), target) = (client.unscoped(), Target::table(table));
+        let (filters, escaped) = Default::default();
+        Self { client, target, filters, escaped, top: None, page_size: None, options }
     }
 
     /// Returns only these columns.
@@ -39,10 +41,13 @@ impl Query {
         self
     }
 
-    /// Gives `@name` its value. Inside `contains`, `startswith` and `endswith`, Dataverse reads
-    /// `%`, `_` and `[` in it as wildcards.
-    pub fn param(self, name: &str, value: impl Into<Literal>) -> Self {
-        Self { target: self.target.alias(name, &value.into()), ..self }
+    /// Gives `@name` its value. Text matches only itself, unless it is a [`Literal::pattern`].
+    pub fn param(mut self, name: &str, value: impl Into<Literal>) -> Self {
+        let (name, value) = (format!("@{}", name.trim_start_matches('@')), value.into());
+        self.target = self.target.alias(&name, &value);
+        self.escaped.remove(&name);
+        self.escaped.extend(value.without_wildcards().map(|pattern| (name, pattern)));
+        self
     }
 
     /// Sorts by terms such as `name` and `revenue desc`.
@@ -71,21 +76,47 @@ impl Query {
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
         let mut target = match &self.filters[..] {
             [] => self.target,
-            [only] => self.target.option("$filter", only),
-            all => self.target.option("$filter", &format!("({})", all.join(") and ("))),
+            [only] => with_filter(self.target, only, &self.escaped),
+            all => with_filter(self.target, &format!("({})", all.join(") and (")), &self.escaped),
         };
         // `$top` turns paging off, and is ignored beside a page size.
-        match (self.top, self.page_size) {
-            (Some(top), size) if top <= size.unwrap_or(LARGEST_PAGE) => {
-                target = target.option("$top", &top.to_string());
+        match self.top.into_iter().chain(self.page_size).min() {
+            Some(size) if self.top == Some(size) && size <= LARGEST_TOP => {
+                target = target.option("$top", &size.to_string());
             }
-            (_, Some(size)) => self.options.add("prefer", &format!("odata.maxpagesize={size}")),
-            _ => {}
+            Some(size) => {
+                self.options
+                    .add("prefer", &format!("odata.maxpagesize={}", size.min(LARGEST_PAGE)));
+            }
+            None => {}
         }
         let next = |page: &super::pages::Page<T>| page.next_link.as_deref().map(below_root);
         Rows::new(self.client, self.options, target.with_every_alias(), next)
             .at_most(self.top.unwrap_or(usize::MAX))
     }
+}
+
+/// Dataverse reads wildcards in the text that these functions look for. There a parameter is
+/// replaced by its escaped twin, since the filter may also compare with the text as it is.
+fn with_filter(mut target: Target, filter: &str, escaped: &BTreeMap<String, Literal>) -> Target {
+    let is_searched_for = |before: &str| {
+        before.rsplit_once('(').is_some_and(|(function, arguments)| {
+            let is_search = |name| function.trim_end().ends_with(name);
+            ["contains", "startswith", "endswith"].into_iter().any(is_search)
+                && arguments.trim_end().ends_with(',')
+        })
+    };
+    let (mut rewritten, mut copied) = (String::new(), 0);
+    for at in url::aliases(filter) {
+        let alias = &filter[at.clone()];
+        if let Some(pattern) = escaped.get(alias).filter(|_| is_searched_for(&filter[..at.start])) {
+            let twin = format!("{alias}__escaped");
+            target = target.alias(&twin, pattern);
+            rewritten.extend([&filter[copied..at.start], &twin]);
+            copied = at.end;
+        }
+    }
+    target.option("$filter", &(rewritten + &filter[copied..]))
 }
 
 /// The link is used as it is, but at the client's own origin, whatever host it names.

@@ -2,7 +2,7 @@
 
 use super::{Error, Literal};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use std::{collections::HashSet, fmt::Display};
+use std::{collections::HashSet, fmt::Display, ops::Range};
 
 /// All but the unreserved characters, and the punctuation of OData that is safe anywhere.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC
@@ -79,7 +79,8 @@ impl Target {
             let given: HashSet<_> = options().map(|(name, _)| name).collect();
             for (_, value) in options().filter(|(name, _)| name.starts_with('$')) {
                 let value = percent_decode_str(value).decode_utf8_lossy();
-                if let Some(alias) = aliases(&value).find(|alias| !given.contains(alias)) {
+                let mut aliases = aliases(&value).map(|at| &value[at]);
+                if let Some(alias) = aliases.find(|alias| !given.contains(alias)) {
                     return Err(Error::invalid(format!("{alias} has been given no value")));
                 }
             }
@@ -92,8 +93,8 @@ impl Target {
     }
 }
 
-/// Each `@name` of an OData expression that is outside its strings.
-fn aliases(expression: &str) -> impl Iterator<Item = &str> {
+/// The place of each `@name` of an OData expression that is outside its strings.
+pub(super) fn aliases(expression: &str) -> impl Iterator<Item = Range<usize>> {
     let (mut chars, mut quote) = (expression.char_indices(), None);
     std::iter::from_fn(move || {
         loop {
@@ -101,7 +102,7 @@ fn aliases(expression: &str) -> impl Iterator<Item = &str> {
                 (None, (at, '@')) => {
                     let is_of_name = |c: char| c.is_alphanumeric() || c == '_' || c == '.';
                     let rest = expression[at + 1..].trim_start_matches(is_of_name);
-                    return Some(&expression[at..expression.len() - rest.len()]);
+                    return Some(at..expression.len() - rest.len());
                 }
                 (None, (_, sign @ ('\'' | '"'))) => quote = Some(sign),
                 // A list of values is JSON.

@@ -1,6 +1,7 @@
 //! The rows that a job holds, in the order in which they may be sent.
 
-use super::entry::{Entry, Fingerprint};
+use super::entry::Entry;
+use crate::api::Fingerprint;
 use std::{
     cmp::Reverse,
     collections::{BinaryHeap, HashMap, VecDeque, hash_map},
@@ -37,6 +38,11 @@ impl Backlog {
     /// Whether some row has no outcome yet.
     pub(super) fn is_busy(&self) -> bool {
         self.bytes > 0
+    }
+
+    /// Whether no write of any row that it has been given can still take effect.
+    pub(super) fn is_settled(&self) -> bool {
+        !self.is_busy() && self.resting.is_empty()
     }
 
     pub(super) fn is_full(&self) -> bool {

@@ -1,41 +1,45 @@
 //! A row that has been found fit to send, and what identifies it.
 
-use super::{
-    Mode, Outcome, Row, Status,
-    members::{Member, members},
-    plan::Plan,
+use super::{Change, Mode, Outcome, Row, Status, plan::Plan};
+use crate::api::{
+    Error, Fingerprint, Key, Table,
+    members::{Member, members, text_of},
 };
-use crate::api::{Error, Key};
-use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 use uuid::Uuid;
 
 /// What a row costs in memory beside its text.
 const OVERHEAD: usize = 512;
 const LARGEST_ROW: usize = 16 * 1024 * 1024;
-/// Dataverse allows 900 bytes, and encoding can make each of them nine.
-const LONGEST_KEY: usize = 10_000;
-const PARTITION: &str = "partitionid";
-
-/// Equal for rows that Dataverse may take for the same. Workers split their input by it, so it is
-/// the same in every process.
-pub(super) type Fingerprint = Uuid;
+/// Dataverse allows 900 bytes of UTF-16. A lookup, or a number, is longer as text.
+const LONGEST_KEY: usize = 2000;
 
 pub(super) struct Entry {
     pub(super) index: u64,
     row: Row,
     pub(super) identity: Identity,
+    /// It has values that a create would drop, and that an update must then set.
+    pub(super) has_late_values: bool,
 }
 
 pub(super) struct Identity {
     pub(super) key: Key,
+    /// `None` for a row that is named by an alternate key.
     pub(super) id: Option<Uuid>,
-    pub(super) is_derived: bool,
     pub(super) fingerprint: Fingerprint,
 }
 
 impl Entry {
-    pub(super) fn new(index: u64, row: Row, identity: Identity) -> Self {
-        Self { index, row, identity }
+    /// Gives the row back if it cannot be sent.
+    pub(super) fn new(index: u64, row: Row, plan: &Plan) -> Result<Self, (Row, Error)> {
+        let examined = parse(&row).and_then(|values| {
+            let identity = Identity::of(&row, &values, plan)?;
+            plan.note_ignored(&values);
+            Ok((identity, values.iter().any(|value| plan.is_late(value))))
+        });
+        match examined {
+            Ok((identity, has_late_values)) => Ok(Self { index, row, identity, has_late_values }),
+            Err(error) => Err((row, error)),
+        }
     }
 
     pub(super) fn bytes(&self) -> usize {
@@ -43,54 +47,61 @@ impl Entry {
     }
 
     /// The values, without those that identify the row.
-    pub(super) fn values(&self, plan: &Plan) -> impl Iterator<Item = Member<'_>> {
+    pub(super) fn values(&self, plan: &Plan) -> Vec<Member<'_>> {
         let mut members = members(self.row.json().unwrap_or_default()).unwrap_or_default();
         members.retain(|(name, _)| {
             !name.starts_with("@odata.")
                 && *name != plan.table.primary_id_attribute
                 && self.identity.key.columns().iter().all(|(column, _)| column != name)
         });
-        members.into_iter()
+        members
     }
 
-    /// The partition of a row of an elastic table.
-    pub(super) fn partition(&self) -> Option<(&str, &str)> {
-        let (_, value) = self.identity.key.columns().iter().find(|(name, _)| name == PARTITION)?;
-        Some((PARTITION, value.to_plain().ok()?)).filter(|_| self.identity.id.is_some())
-    }
-
-    pub(super) fn end(self, status: Status) -> Outcome {
-        Outcome { index: self.index, row: self.row, id: self.identity.id, status }
+    pub(super) fn end(self, status: Status, change: Option<Change>) -> Outcome {
+        Outcome { index: self.index, row: self.row, id: self.identity.id, status, change }
     }
 }
 
+fn parse(row: &Row) -> Result<Vec<Member<'_>>, Error> {
+    let json = row.values.as_ref().map_err(Error::clone)?.get();
+    if json.len() > LARGEST_ROW {
+        return Err(Error::invalid("the row is over the limit of 16 MiB"));
+    }
+    members(json).ok_or_else(|| Error::invalid("a row must be a JSON object"))
+}
+
 impl Identity {
-    pub(super) fn of(row: &Row, plan: &Plan) -> Result<Self, Error> {
-        let json = row.values.as_ref().map_err(Error::clone)?.get();
-        if json.len() > LARGEST_ROW {
-            return Err(Error::invalid("the row is over the limit of 16 MiB"));
-        }
-        let values = members(json).ok_or_else(|| Error::invalid("a row must be a JSON object"))?;
-        let text_of = |column: &str| {
-            let (_, value) =
-                values.iter().rfind(|(name, v)| name == column && v.get() != "null")?;
-            Some(serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned()))
-        };
-        let id_column = &plan.table.primary_id_attribute;
+    /// The columns of its alternate key, in order of name. It is empty for an id.
+    pub(super) fn key_columns(&self) -> Vec<&str> {
+        let columns = self.key.columns().iter().filter(|_| self.id.is_none());
+        let mut columns: Vec<_> = columns.map(|(column, _)| &**column).collect();
+        columns.sort_unstable();
+        columns
+    }
+
+    fn of(row: &Row, values: &[Member<'_>], plan: &Plan) -> Result<Self, Error> {
+        let (table, id_column) = (&plan.table, &plan.table.primary_id_attribute);
         let not_an_id = |_| Error::invalid(format!("`{id_column}` is not a GUID"));
         let own_id =
-            text_of(id_column).map(|id: String| id.parse().map_err(not_an_id)).transpose()?;
+            text_of(values, id_column).map(|id| id.parse().map_err(not_an_id)).transpose()?;
+        let mut partition = table.is_elastic().then(|| text_of(values, Table::PARTITION)).flatten();
 
-        let (id, is_derived) = match (&row.key, own_id, &row.source_key) {
-            (Some(key), ..) if key.id().is_none() => {
-                return Self::alternate(key, own_id, plan, text_of);
+        let id = match (&row.key, own_id, &row.source_key) {
+            (Some(key), ..) => {
+                check(key, values)?;
+                let Some((id, in_key)) = table.split_address(key) else {
+                    return Self::alternate(key, own_id, plan);
+                };
+                if own_id.is_some_and(|own| own != id) {
+                    return Err(differs(id_column));
+                }
+                partition = in_key.map(str::to_owned).or(partition);
+                id
             }
-            (Some(key), Some(id), _) if key.id() != Some(id) => return Err(differs(id_column)),
-            (Some(key), ..) => (key.id().unwrap_or_default(), false),
-            (None, Some(id), _) => (id, false),
+            (None, Some(id), _) => id,
             (None, None, Some(source)) if !source.is_empty() => {
                 let no_job = || Error::invalid("a row with a source key needs a job with a job_id");
-                (Uuid::new_v5(&plan.namespace.ok_or_else(no_job)?, source.as_bytes()), true)
+                Uuid::new_v5(&plan.namespace.ok_or_else(no_job)?, source.as_bytes())
             }
             (None, None, _) => {
                 return Err(Error::invalid(format!(
@@ -102,59 +113,43 @@ impl Identity {
         if id.is_nil() {
             return Err(Error::invalid("the row's id is all zeros"));
         }
-        let key = match text_of(PARTITION).filter(|_| plan.table.is_elastic()) {
-            Some(partition) => Key::new(id_column, id).and(PARTITION, partition),
-            None => id.into(),
-        };
-        check(&key)?;
-        Ok(Self { key, id: Some(id), is_derived, fingerprint: id })
+        let key = table.address(id, partition.as_deref());
+        check(&key, &[])?;
+        if !key.fits_url() {
+            return Err(Error::invalid(
+                r"a `partitionid` cannot hold a control character or one of / < > * % & : \ ? +",
+            ));
+        }
+        Ok(Self { key, id: Some(id), fingerprint: id })
     }
 
-    fn alternate(
-        key: &Key,
-        own_id: Option<Uuid>,
-        plan: &Plan,
-        text_of: impl Fn(&str) -> Option<String>,
-    ) -> Result<Self, Error> {
+    fn alternate(key: &Key, own_id: Option<Uuid>, plan: &Plan) -> Result<Self, Error> {
         if plan.mode == Mode::Create {
             return Err(Error::invalid("to create a row by an alternate key, use Mode::Upsert"));
         }
         if own_id.is_some() && plan.mode != Mode::Delete {
             return Err(Error::invalid("the row has both an alternate key and an id; give it one"));
         }
-        check(key)?;
-        let mut parts = Vec::new();
-        for (column, value) in key.columns() {
-            let value = value.to_plain()?;
-            // The column is left out of the body, so another value in it would be lost.
-            if text_of(column).is_some_and(|text| text != value) {
-                return Err(differs(column));
-            }
-            parts.push(format!("{column}={}\n", collate(value)));
-        }
-        parts.sort();
-        Ok(Self {
-            key: key.clone(),
-            id: None,
-            is_derived: false,
-            fingerprint: Uuid::new_v5(&Uuid::nil(), parts.concat().as_bytes()),
-        })
+        Ok(Self { key: key.clone(), id: None, fingerprint: key.fingerprint() })
     }
 }
 
-fn check(key: &Key) -> Result<(), Error> {
-    match key.to_path()?.len() {
-        ..=LONGEST_KEY => Ok(()),
-        _ => Err(Error::invalid("the row's key is longer than Dataverse allows")),
+fn check(key: &Key, values: &[Member<'_>]) -> Result<(), Error> {
+    key.check()?;
+    let mut length = 0;
+    for (column, value) in key.columns() {
+        length += value.to_plain()?.len();
+        // The column is left out of the body, so another value in it would be lost.
+        if text_of(values, column).is_some_and(|text| !key.agrees(column, &text)) {
+            return Err(differs(column));
+        }
     }
+    if length > LONGEST_KEY {
+        return Err(Error::invalid("the row's key is longer than Dataverse allows"));
+    }
+    Ok(())
 }
 
 fn differs(column: &str) -> Error {
     Error::invalid(format!("the row's `{column}` differs from its key"))
-}
-
-/// The database ignores case and trailing spaces, and in most languages accents and width.
-fn collate(text: &str) -> String {
-    let letters = text.trim_end().nfkd().filter(|&c| !is_combining_mark(c));
-    letters.flat_map(char::to_uppercase).collect()
 }

@@ -1,17 +1,17 @@
 use super::{
-    Outcome, Progress, Row, Status,
+    Mode, Outcome, Progress, Row, Status,
     backlog::Backlog,
-    entry::{Entry, Identity},
+    entry::Entry,
     plan::Plan,
     steps::{self, Event},
 };
-use crate::api::{Error, ErrorKind, codes};
+use crate::api::{Error, ErrorKind};
 use futures_util::Stream;
 use std::{
     collections::VecDeque,
     fmt,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -32,6 +32,9 @@ const FLOOD_WINDOW: u64 = 1000;
 /// Rows read between two chances for other tasks to run.
 const READS_A_TURN: usize = 64;
 
+const MIXED_KEYS: &str = "a job that is split between workers must name all its rows by the same \
+    columns, or two workers could write one row";
+
 /// A running bulk job, as a stream with one [`Outcome`] for each row.
 ///
 /// Dropping it abandons the calls in flight, whose rows may or may not be written. To get an
@@ -44,6 +47,10 @@ pub struct Job<S> {
     next_index: u64,
     partition: (u64, u64),
     backlog: Backlog,
+    /// The columns of the key that the rows in the backlog are named by. Empty for ids.
+    key_columns: Option<Vec<String>>,
+    /// A row that is named by other columns. It may be one of those rows, so it waits for them all.
+    waiting_for_backlog: Option<Entry>,
     lingers_until: Option<Instant>,
     alarm: Pin<Box<Sleep>>,
     tasks: JoinSet<()>,
@@ -65,6 +72,8 @@ impl<S> Job<S> {
             next_index: 0,
             partition,
             backlog: Backlog::default(),
+            key_columns: None,
+            waiting_for_backlog: None,
             lingers_until: None,
             alarm: Box::pin(sleep_until(Instant::now())),
             tasks: JoinSet::new(),
@@ -80,7 +89,13 @@ impl<S> Job<S> {
 
     /// The counts so far. They can run ahead of the outcomes that have been yielded.
     pub fn progress(&self) -> Progress {
-        Progress { operations: self.plan.pace.lock().operations, ..self.progress }
+        Progress { operations: self.plan.operations.load(Relaxed), ..self.progress }
+    }
+
+    /// The read-only columns that rows have had values for so far, such as `createdon`. Dataverse
+    /// drops those values without a word, and they play no part in whether a row is written.
+    pub fn ignored_columns(&self) -> Vec<String> {
+        self.plan.ignored_columns.lock().iter().cloned().collect()
     }
 
     /// Starts no more calls. Those that have been started finish, and the rest of the input comes
@@ -97,42 +112,62 @@ impl<S> Job<S> {
     fn take_in(&mut self, row: Row, stopped_by: Option<&Error>) {
         let index = self.next_index;
         self.next_index += 1;
-        let identity = Identity::of(&row, &self.plan);
+        let entry = Entry::new(index, row, &self.plan);
+        let is_named_alike = entry.as_ref().is_ok_and(|entry| self.is_named_alike(entry));
         // Hashed again, since sequential ids differ in few bits.
         let hash =
-            |identity: &Identity| uuid::Uuid::new_v5(&identity.fingerprint, &[]).as_u64_pair().1;
+            |entry: &Entry| uuid::Uuid::new_v5(&entry.identity.fingerprint, &[]).as_u64_pair().1;
         let (worker, workers) = self.partition;
-        if workers > 1 && identity.as_ref().map_or(index, hash) % workers != worker {
+        if workers > 1 && entry.as_ref().map_or(index, hash) % workers != worker {
             return;
         }
         self.progress.read += 1;
-        let (id, status) = match (identity, stopped_by) {
-            (Ok(identity), None) => return self.backlog.push(Entry::new(index, row, identity)),
-            (Err(error), None) => (None, Status::Rejected(error)),
-            (identity, Some(cause)) => {
-                (identity.ok().and_then(|i| i.id), Status::NotAttempted(cause.clone()))
+        let outcome = match (entry, stopped_by) {
+            (Ok(entry), None) if is_named_alike => return self.backlog.push(entry),
+            (Ok(entry), None) if workers == 1 => return self.waiting_for_backlog = Some(entry),
+            (Ok(entry), None) => entry.end(Status::Rejected(Error::invalid(MIXED_KEYS)), None),
+            (Ok(entry), Some(cause)) => entry.end(Status::NotAttempted(cause.clone()), None),
+            (Err((row, error)), _) => {
+                let status = stopped_by
+                    .map_or(Status::Rejected(error), |cause| Status::NotAttempted(cause.clone()));
+                Outcome { index, row, id: None, status, change: None }
             }
         };
-        self.report(Outcome { index, row, id, status }, false);
+        self.report(outcome);
+    }
+
+    /// Whether keys alone can tell if the row is one of those before it. The order of deletes does
+    /// not matter.
+    fn is_named_alike(&mut self, entry: &Entry) -> bool {
+        let columns = entry.identity.key_columns();
+        let owned = || columns.iter().map(|&column| column.to_owned()).collect();
+        self.plan.mode == Mode::Delete || *self.key_columns.get_or_insert_with(owned) == columns
+    }
+
+    fn admit_waiting_row(&mut self) {
+        if let Some(entry) = self.waiting_for_backlog.take_if(|_| self.backlog.is_settled()) {
+            self.key_columns =
+                Some(entry.identity.key_columns().into_iter().map(String::from).collect());
+            self.backlog.push(entry);
+        }
     }
 
     fn handle(&mut self, event: Event) {
         match event {
             Event::Admitted => self.waiting_calls -= 1,
-            Event::Ended { entry, status, key_rests_until, was_there } => {
+            Event::Ended { entry, status, change, key_rests_until } => {
                 self.bytes_in_calls -= entry.bytes();
                 self.backlog.ended(&entry, key_rests_until);
-                self.report(entry.end(status), was_there);
+                self.report(entry.end(status, change));
             }
         }
     }
 
-    fn report(&mut self, outcome: Outcome, was_there: bool) {
-        self.progress.count(&outcome.status);
+    fn report(&mut self, outcome: Outcome) {
+        self.progress.count(&outcome);
         // Ids that are taken must not keep a second run from reaching the rows that it has to add.
         if let Status::Rejected(error) | Status::Unknown(error) = &outcome.status
-            && !was_there
-            && error.code() != Some(codes::DUPLICATE_ID)
+            && !error.is_duplicate_id()
         {
             let done = self.progress.done();
             while self.failures.pop_front_if(|at| *at + FLOOD_WINDOW <= done).is_some() {}
@@ -154,6 +189,7 @@ impl<S> Job<S> {
         }
         let is_due = self.backlog.fills(rows)
             || self.input.is_none()
+            || self.waiting_for_backlog.is_some()
             || self.backlog.is_clogged(self.bytes_in_calls)
             || (!self.backlog.is_full() && *self.lingers_until.get_or_insert(now + LINGER) <= now);
         if is_due {
@@ -172,7 +208,9 @@ impl<S: Stream<Item = Row>> Job<S> {
     /// Returns whether the input had anything.
     fn read(&mut self, rows: usize, stopped_by: Option<&Error>, cx: &mut Context<'_>) -> bool {
         for read in 0..READS_A_TURN {
-            let has_room = !self.backlog.is_full() && !self.backlog.fills(rows);
+            let has_room = !self.backlog.is_full()
+                && !self.backlog.fills(rows)
+                && self.waiting_for_backlog.is_none();
             match self.input.as_mut().filter(|_| has_room).map(|input| input.as_mut().poll_next(cx))
             {
                 Some(Poll::Ready(Some(row))) => self.take_in(row, stopped_by),
@@ -197,11 +235,14 @@ impl<S: Stream<Item = Row>> Stream for Job<S> {
 
             let (now, stopped_by) = (Instant::now(), job.stopped_by());
             if let Some(cause) = &stopped_by {
-                for entry in job.backlog.take_unsent() {
-                    job.report(entry.end(Status::NotAttempted(cause.clone())), false);
+                for entry in
+                    job.backlog.take_unsent().into_iter().chain(job.waiting_for_backlog.take())
+                {
+                    job.report(entry.end(Status::NotAttempted(cause.clone()), None));
                 }
             }
             let next_key = job.backlog.wake(now);
+            job.admit_waiting_row();
             let rows = job.plan.pace.lock().rows();
             has_moved |= job.read(rows, stopped_by.as_ref(), cx);
             if job.launch(rows, now) || has_moved || !job.outcomes.is_empty() {

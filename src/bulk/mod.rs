@@ -6,14 +6,15 @@
 //!   `$batch` otherwise. Calls are sized to take about 5 seconds, and run as
 //!   [`Background`](crate::Priority::Background) at whatever concurrency the stack allows.
 //! - **Bad rows.** When a call is refused, its rows are sent one by one in a `$batch`, so the good
-//!   ones land. Deadlocks are retried. A flood of failures stops the job.
+//!   ones land. Deadlocks and failovers are retried. A flood of failures stops the job.
 //! - **Order.** Rows with the same key are written in input order, and are never in two calls that
-//!   may be running. Use one kind of key in a job: an id and an alternate key count as two rows.
+//!   may be running. A row that is named by other columns than the one before it waits for all
+//!   earlier rows, since it may be one of them.
 //! - **Lost replies.** The rows are read back. Those that are there count as written, and the
 //!   others are sent again once the lost call can no longer be running.
 //! - **Running it again.** A created row's id is its own, or comes from the job's id and the row's
-//!   source key. So the same job, run again after a crash, finds the rows that it has written and
-//!   creates the rest.
+//!   source key. So the same job, run again after a crash, finds the rows that it has written,
+//!   leaves them as they are, and creates the rest.
 //! - **Memory.** At most 24 MiB of rows are held, however long the input is.
 //!
 //! # Example
@@ -46,19 +47,19 @@
 //! ```
 
 mod backlog;
+mod compare;
 mod entry;
 mod job;
-mod members;
 mod outcome;
 mod pace;
 mod plan;
-mod readback;
 mod row;
 mod steps;
 mod trouble;
+mod write;
 mod writer;
 
 pub use job::Job;
-pub use outcome::{Outcome, Progress, Status};
-pub use row::{Row, derive_id};
+pub use outcome::{Change, Outcome, Progress, Status};
+pub use row::{Row, SourceKey, derive_id};
 pub use writer::{BulkWriter, Mode};

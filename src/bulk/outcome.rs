@@ -15,6 +15,21 @@ pub struct Outcome {
     pub id: Option<Uuid>,
     /// How it ended.
     pub status: Status,
+    /// What the job did to the table, for a row that is written. It is `None` if the table was so
+    /// already, and where the server does not say: for `UpsertMultiple`, and after a lost reply.
+    pub change: Option<Change>,
+}
+
+/// What a write did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Change {
+    /// It made a new row.
+    Created,
+    /// It changed a row that existed.
+    Updated,
+    /// It removed a row.
+    Deleted,
 }
 
 /// How a row ended.
@@ -44,14 +59,18 @@ pub struct Progress {
     pub written: u64,
     /// Those of them that were so already.
     pub already: u64,
+    /// Those of them that are known to be [created](Change::Created).
+    pub created: u64,
+    /// Those of them that are known to be [updated](Change::Updated).
+    pub updated: u64,
     /// Rows that were rejected.
     pub rejected: u64,
     /// Rows whose outcome is unknown.
     pub unknown: u64,
     /// Rows that were not attempted.
     pub not_attempted: u64,
-    /// Each row of each call that reached the tables, reads included. Dataverse counts as many
-    /// against the daily licence entitlement.
+    /// An upper bound on the operations on rows that count against the daily licence entitlement:
+    /// each row of each write that may have run, even if it was rolled back, and each query.
     pub operations: u64,
 }
 
@@ -61,7 +80,9 @@ impl Progress {
         self.written + self.rejected + self.unknown + self.not_attempted
     }
 
-    pub(super) fn count(&mut self, status: &Status) {
+    pub(super) fn count(&mut self, Outcome { status, change, .. }: &Outcome) {
+        self.created += u64::from(*change == Some(Change::Created));
+        self.updated += u64::from(*change == Some(Change::Updated));
         self.already += u64::from(matches!(status, Status::Written { already: true }));
         *match status {
             Status::Written { .. } => &mut self.written,
@@ -75,6 +96,7 @@ impl Progress {
 impl fmt::Debug for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Outcome").field("index", &self.index).field("status", &self.status))
+            .field("change", &self.change)
             .finish_non_exhaustive()
     }
 }

@@ -25,7 +25,6 @@ pub(super) struct Pace {
     pub(super) is_resuming: bool,
     /// Of the recent calls.
     pub(super) longest_call: Duration,
-    pub(super) operations: u64,
     pub(super) stopped_by: Option<Error>,
 }
 
@@ -51,7 +50,6 @@ impl Pace {
             bad_share: 0.0,
             is_resuming: false,
             longest_call: Duration::ZERO,
-            operations: 0,
             stopped_by: None,
         }
     }

@@ -1,7 +1,7 @@
-use crate::api::{Error, Key};
+use crate::api::{Decimal, Error, Key};
 use serde::Serialize;
 use serde_json::value::RawValue;
-use std::fmt;
+use std::{borrow::Cow, fmt, rc::Rc, sync::Arc};
 use uuid::Uuid;
 
 /// Ids that users have stored derive from this, so it must never change.
@@ -38,7 +38,7 @@ impl Row {
     }
 
     /// Identifies the row by its key in the source system. Its id is then [derived](derive_id).
-    pub fn source_key(self, key: impl fmt::Display) -> Self {
+    pub fn source_key(self, key: impl SourceKey) -> Self {
         Self { source_key: Some(key.to_string()), ..self }
     }
 
@@ -52,6 +52,35 @@ impl Row {
         self.source_key.as_deref()
     }
 }
+
+/// A value whose text identifies a row in the source system: a string, a whole number or a UUID.
+///
+/// A [`serde_json::Value`] is not one. A missing field would give every row the key `null`, and the
+/// text of a string would have its quotes.
+///
+/// ```compile_fail
+/// # use dataverse_tower::bulk::Row;
+/// let value = serde_json::json!({ "no": "1001" });
+/// Row::new(&value).source_key(&value["no"]);
+/// ```
+///
+/// Implement it for a key type of your own, whose `Display` must then never change.
+#[diagnostic::on_unimplemented(
+    note = "for a JSON value, give its `as_str()` or `as_i64()`, and reject the row if that is `None`"
+)]
+pub trait SourceKey: fmt::Display {}
+
+macro_rules! source_keys {
+    ($($type:ty),*) => {$(impl SourceKey for $type {})*};
+}
+
+source_keys!(str, String, char, Cow<'_, str>, fmt::Arguments<'_>, Uuid, Decimal);
+source_keys!(i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize);
+
+impl<T: SourceKey + ?Sized> SourceKey for &T {}
+impl<T: SourceKey + ?Sized> SourceKey for Box<T> {}
+impl<T: SourceKey + ?Sized> SourceKey for Rc<T> {}
+impl<T: SourceKey + ?Sized> SourceKey for Arc<T> {}
 
 /// The id that a job gives the row with this source key, such as for a lookup to it.
 ///

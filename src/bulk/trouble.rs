@@ -3,19 +3,19 @@
 use crate::{
     ErrorKind as StackError,
     api::{Error, ErrorKind, codes},
+    classify::SqlFailure,
 };
 use serde::Deserialize;
-use std::collections::HashSet;
-
-/// A deadlock, and the three that the first bulk calls on a new table can meet.
-const PASSING_SQL_ERRORS: [&str; 4] = ["1205", "3732", "2766", "2812"];
+use std::collections::HashMap;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Trouble {
-    /// Nothing ran, and waiting cures it.
+    /// It was throttled or not admitted, and waiting cures that.
     Busy,
-    /// It was rolled back, and may well work another time.
-    Contended,
+    /// The database failed, and may well work another time.
+    Interrupted(SqlFailure),
+    /// A plug-in refused the row, on a table that may have kept it all the same.
+    RefusedLate,
     /// It was rolled back or not taken, for its size.
     TooLarge,
     /// It may have run, and may still be running.
@@ -36,35 +36,37 @@ impl Trouble {
                 Some(_) => Self::Fatal,
             },
             (ErrorKind::Invalid, ..) => Self::Refused,
+            (_, Some(429), _) => Self::Busy,
+            (_, Some(500), _) if let Some(failure) = error.sql_failure() => {
+                Self::Interrupted(failure)
+            }
+            (ErrorKind::Unknown, _, Some(code)) if codes::PLUG_IN.contains(&code) => {
+                Self::RefusedLate
+            }
             (ErrorKind::Unknown | ErrorKind::Unreadable, ..) => {
                 Self::Lost { timed_out: status == Some(504) || stack == Some(StackError::TimedOut) }
             }
-            (_, Some(429), _) => Self::Busy,
-            (_, Some(300..=399 | 401), _) => Self::Fatal,
+            _ if let Some(failure) = error.sql_failure() => Self::Interrupted(failure),
+            (_, Some(401), _) => Self::Fatal,
             (.., Some(codes::ENVIRONMENT_DISABLED | codes::ADMINISTRATION_MODE)) => Self::Fatal,
             (_, Some(413), _) | (.., Some(codes::SQL_TIMEOUT)) => Self::TooLarge,
-            (.., Some(codes::ROLLED_BACK)) => Self::Contended,
-            (.., Some(codes::SQL)) if is_passing(error) => Self::Contended,
             _ => Self::Refused,
         }
     }
 }
 
-fn is_passing(error: &Error) -> bool {
-    let number = error.message().and_then(|message| message.rsplit_once("Sql Number: "));
-    let number = number.and_then(|(_, rest)| rest.split(|c: char| !c.is_ascii_digit()).next());
-    number.is_some_and(|number| PASSING_SQL_ERRORS.contains(&number))
-}
-
-/// The positions of the rows that failed in a call on an elastic table, if the error lists them.
-pub(super) fn failed_targets(error: &Error, targets: usize) -> Option<HashSet<usize>> {
+/// The status of each row that failed in a call on an elastic table, by its position, if the error
+/// lists them. The list can also have rows that succeeded.
+pub(super) fn failed_targets(error: &Error, targets: usize) -> Option<HashMap<usize, Option<u16>>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Failure {
+    struct Detail {
         request_index: usize,
+        status_code: Option<u16>,
     }
-    let details = error.detail("BulkApiErrorDetails")?.as_str()?;
-    let failures: Vec<Failure> = serde_json::from_str(details).ok()?;
-    let failed: HashSet<_> = failures.iter().map(|failure| failure.request_index).collect();
-    (!failed.is_empty() && failed.iter().all(|&index| index < targets)).then_some(failed)
+    let details: Vec<Detail> = serde_json::from_str(error.row_details()?).ok()?;
+    let failed = details.iter().filter(|detail| !matches!(detail.status_code, Some(200..300)));
+    let failed: HashMap<_, _> =
+        failed.map(|detail| (detail.request_index, detail.status_code)).collect();
+    (!failed.is_empty() && failed.keys().all(|&index| index < targets)).then_some(failed)
 }

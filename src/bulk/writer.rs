@@ -1,21 +1,20 @@
 use super::{Job, Row, pace::Pace, plan::Plan, row::namespace_of};
 use crate::{
     Priority, WaitLimit,
-    api::{Client, Error, Options, Table, options},
+    api::{Client, Error, Options, metadata::Columns, options},
 };
 use futures_util::Stream;
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 /// What a job does with each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
-    /// Creates it. If its id is taken, the row counts as written when the stored values are the
-    /// same. When they differ, a row with a derived id is updated, since it is the job's own, and a
-    /// row with an id of its own is rejected.
+    /// Creates it, and never changes a row that exists. If its id is taken, the row counts as
+    /// written already when the stored values are the same, and is otherwise rejected as a duplicate.
     Create,
     /// Changes it. A row that does not exist is rejected, never created.
     Update,
-    /// Changes it, or creates it if there is none.
+    /// Changes the given columns, or creates it if there is none.
     Upsert,
     /// Deletes it. A row that does not exist counts as written already.
     Delete,
@@ -28,6 +27,7 @@ pub struct BulkWriter {
     client: Client,
     table: String,
     mode: Mode,
+    replaces: bool,
     job_id: Option<String>,
     partition: (u64, u64),
     call_time: Duration,
@@ -38,17 +38,19 @@ pub struct BulkWriter {
 impl Client {
     /// Starts a bulk job on one table.
     pub fn bulk(&self, table: &str, mode: Mode) -> BulkWriter {
-        let writer = BulkWriter {
-            client: self.clone(),
+        let (client, mut options) = self.unscoped();
+        options.extensions.get_or_insert(Priority::Background);
+        BulkWriter {
+            client,
             table: table.to_owned(),
             mode,
+            replaces: false,
             job_id: None,
             partition: (0, 1),
             call_time: Duration::from_secs(5),
             most_failures: 500,
-            options: Options::default(),
-        };
-        writer.priority(Priority::Background)
+            options,
+        }
     }
 }
 
@@ -59,9 +61,16 @@ impl BulkWriter {
         Self { job_id: Some(job_id.to_owned()), ..self }
     }
 
+    /// Makes an upsert on an elastic table replace whole rows, so that the columns which a row does
+    /// not give are cleared. It also spares the queries that a merging upsert needs there.
+    pub fn replace(self) -> Self {
+        Self { replaces: true, ..self }
+    }
+
     /// Takes only this worker's share of the input, split by key. `worker` counts from 0.
     ///
-    /// Give every worker the same input. Each row gets its outcome from exactly one of them.
+    /// Give every worker the same input. Each row gets its outcome from exactly one of them. A row
+    /// that is named by other columns than the first row is rejected.
     pub fn partition(self, worker: u64, workers: u64) -> Self {
         Self { partition: (worker, workers), ..self }
     }
@@ -82,15 +91,23 @@ impl BulkWriter {
     /// Reads the table's metadata, and returns the job, which works while it is polled. If this
     /// fails, no row has been taken.
     pub async fn write<S: Stream<Item = Row>>(self, rows: S) -> Result<Job<S>, Error> {
-        let Self { client, table: entity_set, mode, partition, mut options, .. } = self;
+        let Self { client, mode, replaces, partition, mut options, .. } = self;
         if partition.0 >= partition.1 {
             return Err(Error::invalid("a worker's number must be below the number of workers"));
         }
         options.check()?;
         // No row is to fail for having waited, whatever limit the stack has for other callers.
         options.extensions.get_or_insert(WaitLimit::WithoutProgress(Duration::from_secs(20 * 60)));
+        let operations = options.reads.insert(Arc::default()).clone();
 
-        let table = Table::find(&client, &entity_set, &options).await?;
+        let table = client.table(&self.table, &options).await?;
+        if replaces && !(mode == Mode::Upsert && table.is_elastic()) {
+            return Err(Error::invalid("only an upsert on an elastic table can replace rows"));
+        }
+        let columns = match mode {
+            Mode::Delete => Columns::new(),
+            _ => table.columns(&client, &options).await?,
+        };
         let mut has_multiple = mode != Mode::Delete || table.is_elastic();
         for message in match mode {
             Mode::Create => &["CreateMultiple"][..],
@@ -102,7 +119,20 @@ impl BulkWriter {
         }
         let pace = Pace::new(self.call_time, has_multiple, table.is_elastic());
         let namespace = self.job_id.as_deref().map(namespace_of);
-        let plan = Plan { client, entity_set, table, mode, namespace, options, pace: pace.into() };
+        let (pace, (ignored_columns, schema)) = (pace.into(), Default::default());
+        let plan = Plan {
+            client,
+            table,
+            columns,
+            mode,
+            replaces,
+            namespace,
+            options,
+            pace,
+            operations,
+            ignored_columns,
+            schema,
+        };
         Ok(Job::new(plan, rows, partition, self.most_failures))
     }
 }

@@ -1,24 +1,14 @@
 //! Sends one attempt through reqwest, and gives a true account of whether it left.
 
-use super::Outcome;
+use super::{Outcome, redirect::RedirectWatch};
 use crate::{Body, Error};
-use bytes::Bytes;
 use http::{Request, Response};
-use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use reqwest::{ResponseBuilderExt, Url};
-use std::{
-    io,
-    pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    task::{Context, Poll},
-};
+use std::{future::poll_fn, io, pin::pin, task::Poll};
 
-const REDIRECTED: &str = "reqwest followed a redirect of this write, which then failed; build the \
-    client with redirect(Policy::none())";
+const REDIRECTED: &str = "the write was redirected, probably by a proxy's sign-in page, and reqwest \
+    followed with a GET; to see such replies, build the client with redirect(Policy::none())";
 
 pub(super) async fn send<F>(
     attempt: Request<Body>,
@@ -27,21 +17,37 @@ pub(super) async fn send<F>(
 where
     F: Future<Output = reqwest_middleware::Result<reqwest::Response>>,
 {
-    let (head, body) = attempt.into_parts();
-    let is_write = !head.method.is_safe();
-    let left = Arc::new(AtomicBool::new(false));
-    let body = match body.as_bytes() {
-        Some(bytes) if !is_write => reqwest::Body::from(bytes.clone()),
-        _ => reqwest::Body::wrap(Watched { body, left: left.clone() }),
+    let (mut head, body) = attempt.into_parts();
+    let (watch, body) = match body.as_bytes() {
+        Some(bytes) if head.method.is_safe() => (None, reqwest::Body::from(bytes.clone())),
+        _ if head.method.is_safe() => (None, reqwest::Body::wrap(body)),
+        _ => {
+            let (watch, body) = RedirectWatch::start(&mut head.headers, body);
+            (Some(watch), body)
+        }
     };
 
     let attempt = reqwest::Request::try_from(Request::from_parts(head, body));
     let attempt = attempt.map_err(|error| Error::connect(error.without_url()))?;
     let url = attempt.url().clone();
 
-    let result = run(attempt).await;
-    match result {
-        Ok(response) if is_write && *response.url() != url && !response.status().is_success() => {
+    // The reply to that GET says nothing about the write, so it is not waited for.
+    let mut call = pin!(run(attempt));
+    let result = poll_fn(|cx| match call.as_mut().poll(cx) {
+        Poll::Pending if watch.as_ref().is_some_and(|watch| watch.is_following()) => {
+            Poll::Ready(None)
+        }
+        poll => poll.map(Some),
+    });
+    let has_left = || watch.as_ref().is_some_and(|watch| watch.has_left());
+    match result.await.ok_or_else(|| Error::transport(REDIRECTED))? {
+        // Other middleware can hide a redirect from the watch, by keeping a copy of the headers. It
+        // can also change the URL, so the statuses that answer only a write are believed.
+        Ok(response)
+            if has_left()
+                && *response.url() != url
+                && !matches!(response.status().as_u16(), 201 | 204) =>
+        {
             Err(Error::transport(REDIRECTED).into())
         }
         Ok(response) => {
@@ -50,9 +56,7 @@ where
             Ok(response.map(|body| Body::new(body.map_err(reqwest::Error::without_url))))
         }
         // reqwest reports a redirect's connect error as the original request's.
-        Err(error) if error.is_connect() && left.load(Relaxed) => {
-            Err(Error::transport(REDIRECTED).into())
-        }
+        Err(error) if error.is_connect() && has_left() => Err(Error::transport(REDIRECTED).into()),
         Err(reqwest_middleware::Error::Reqwest(error)) if error.is_connect() => {
             Err(Error::connect(error.without_url()).into())
         }
@@ -71,32 +75,4 @@ pub(super) fn with_url<B>(mut response: Response<B>, url: Url) -> Response<B> {
         *response.extensions_mut() = carrier.into_parts().0.extensions;
     }
     response
-}
-
-/// Notes when a connection takes the request: hyper then asks whether there is a body.
-struct Watched {
-    body: Body,
-    left: Arc<AtomicBool>,
-}
-
-impl http_body::Body for Watched {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        self.left.store(true, Relaxed);
-        Pin::new(&mut self.body).poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.left.store(true, Relaxed);
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
-    }
 }

@@ -4,12 +4,11 @@
 //! with `with_extension`, such as a [`Priority`](crate::Priority), reach the layers. Our
 //! [`Error`] comes back as [`reqwest_middleware::Error::Middleware`], to be downcast.
 //!
-//! Build the client with `redirect(Policy::none())`: reqwest follows redirects below all
-//! middleware, where it turns a write that is answered with 301, 302 or 303 into a `GET`. If that
-//! fails, the write's outcome is unknown; if it goes to the write's own URL and is throttled, the
-//! write is sent again. To tell a redirected write from one that never connected, middleware further
-//! down gets its body as a stream. Add no other retry middleware, since it would multiply attempts
-//! and can resend writes.
+//! reqwest follows redirects below all middleware, where it turns a write that is answered with 301,
+//! 302 or 303 into a `GET`. Such a write ends as outcome unknown, and is not sent again. To see
+//! this happen, the adapter gives each write a header of its own, and middleware further down gets
+//! the body as a stream. Add no other retry middleware, since it would multiply attempts and can
+//! resend writes.
 //!
 //! # Example
 //!
@@ -32,6 +31,7 @@
 //! ```
 
 mod attempt;
+mod redirect;
 
 use crate::{Body, Error, Ticket, Transport, affinity::CookieStoreBelow, batch::Alone};
 use attempt::{send, with_url};

@@ -5,9 +5,10 @@ use super::{
     body::rewrite,
     links::Origins,
     refusal::{of_error, refusal, too_late},
+    reply::vet,
     spool::spool,
 };
-use crate::{Body, HoldSlot, OnAdmit, Priority, WaitLimit};
+use crate::{Body, Error, HoldSlot, OnAdmit, Priority, WaitLimit, classify::Expected};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, Version, header,
     request::Parts,
@@ -42,6 +43,13 @@ static HOP_BY_HOP: [HeaderName; 9] = [
 
 const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Enough for the reply to a batch of 1,000 writes that return their rows.
+const REPLY_IN_MEMORY: usize = 8 * 1024 * 1024;
+
+/// A request up to this size gets its length back when the retry layer buffers it. A larger one may
+/// not fit that buffer, so it is measured in a file.
+const LARGEST_UNMEASURED: u64 = 4 * 1024 * 1024;
+
 impl Proxy {
     /// Forwards a request. Dropping the future cancels one that is still waiting.
     pub async fn forward(&self, request: Request<Body>) -> Response<Body> {
@@ -71,9 +79,13 @@ impl Proxy {
                 "send the proxy's key as `Authorization: Bearer <key>`",
             ));
         }
-        let target = head.uri.path_and_query().filter(|target| target.path().starts_with("/api/"));
+        // A client whose base URL ends in a slash sends two.
+        let target = head.uri.path_and_query().map_or("", PathAndQuery::as_str);
         let target =
-            target.ok_or((StatusCode::NOT_FOUND, "only paths under /api/ are forwarded"))?;
+            target.strip_prefix('/').filter(|rest| rest.starts_with('/')).unwrap_or(target);
+        if !target.starts_with("/api/") {
+            return Err((StatusCode::NOT_FOUND, "only paths under /api/ are forwarded"));
+        }
         let host = head.headers.remove(header::HOST);
         let host = host
             .and_then(|host| Authority::from_maybe_shared(host).ok())
@@ -83,11 +95,9 @@ impl Proxy {
             from: [self.0.scheme, "://", host.as_str(), "/"].concat().into(),
             to: self.0.environment.clone(),
         };
-        head.uri = Uri::from(match origins.in_url(target.as_str().as_bytes()) {
-            Cow::Borrowed(_) => target.clone(),
-            Cow::Owned(target) => PathAndQuery::try_from(target)
-                .map_err(|_| (StatusCode::URI_TOO_LONG, "the URL is too long"))?,
-        });
+        let target = PathAndQuery::try_from(&*origins.in_url(target.as_bytes()));
+        head.uri =
+            Uri::from(target.map_err(|_| (StatusCode::URI_TOO_LONG, "the URL is too long"))?);
 
         let priority =
             head.headers.remove(&PRIORITY).map_or(Some(Priority::Normal), |name| priority(&name));
@@ -132,10 +142,16 @@ impl Proxy {
         // A file is the caller's data, whatever its type.
         let is_file = ["/$value", "/%24value"].iter().any(|end| head.uri.path().ends_with(end))
             || head.headers.contains_key("x-ms-file-name");
-        let body = if is_file { Ok(body) } else { rewrite(&mut head.headers, body, origins).await };
+        let body = if is_file {
+            Ok(body)
+        } else {
+            rewrite_request(&mut head.headers, body, origins).await
+        };
         let Ok(body) = body else {
             return refusal(StatusCode::BAD_REQUEST, "its body could not be read");
         };
+        let expected = Expected::of(&head.method, head.uri.path(), &head.headers);
+        let write = (!head.method.is_safe()).then(|| head.uri.clone());
         let (mut head, body) = match self.0.dataverse.send(Request::from_parts(head, body)).await {
             Ok(response) => response.into_parts(),
             Err(error) => return of_error(&error),
@@ -154,11 +170,38 @@ impl Proxy {
         let body =
             if is_file { Ok(body) } else { rewrite(&mut head.headers, body, &origins).await };
         let body = match body {
-            Ok(body) if spools => spool(body).await,
+            Ok(body) if spools => measure(&mut head.headers, body, REPLY_IN_MEMORY).await,
             body => body,
         };
-        body.map_or_else(|error| of_error(&error), |body| Response::from_parts(head, body))
+        match (body, write) {
+            (Ok(body), Some(uri)) => vet(Response::from_parts(head, body), uri.path(), expected),
+            (Ok(body), None) => Response::from_parts(head, body),
+            (Err(error), _) => of_error(&error),
+        }
     }
+}
+
+/// A request that came with a length leaves with one, since not every gateway takes chunks.
+async fn rewrite_request(
+    headers: &mut HeaderMap,
+    body: Body,
+    origins: &Origins,
+) -> Result<Body, Error> {
+    let length =
+        headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let body = rewrite(headers, body, origins).await?;
+    if length > Some(LARGEST_UNMEASURED) && !headers.contains_key(header::CONTENT_LENGTH) {
+        return measure(headers, body, 0).await;
+    }
+    Ok(body)
+}
+
+async fn measure(headers: &mut HeaderMap, body: Body, in_memory: usize) -> Result<Body, Error> {
+    let (body, length) = spool(body, in_memory).await?;
+    if length > 0 {
+        headers.insert(header::CONTENT_LENGTH, length.into());
+    }
+    Ok(body)
 }
 
 fn priority(name: &HeaderValue) -> Option<Priority> {

@@ -6,7 +6,7 @@
 //! The proxy answers before common clients time out and send a write again. A request that is still
 //! unsent after 60 seconds gets a 429, and a write that has no answer 110 seconds after it arrived
 //! gets a 504. Its own errors have Dataverse's shape, and an `x-dvtower-delivery` header that says
-//! `not-sent` or `unknown`.
+//! `not-sent` or `unknown`. A reply of the server's that leaves a write in doubt gets `unknown` too.
 //!
 //! # Example
 //!
@@ -37,6 +37,7 @@ mod body;
 mod forward;
 mod links;
 mod refusal;
+mod reply;
 mod spool;
 
 pub use links::LinkRewriter;

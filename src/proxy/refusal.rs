@@ -1,8 +1,10 @@
 //! The proxy's own errors, in Dataverse's shape.
 
 use crate::{Body, Delivery, Error, ErrorKind};
-use http::{HeaderValue, Response, StatusCode, header};
+use http::{HeaderName, HeaderValue, Response, StatusCode, header};
 use std::time::Duration;
+
+pub(super) static DELIVERY: HeaderName = HeaderName::from_static("x-dvtower-delivery");
 
 /// For when nothing says how long the wait would be.
 const SOME_TIME: Duration = Duration::from_secs(5);
@@ -27,6 +29,10 @@ pub(super) fn too_late(was_admitted: bool, limit: Duration) -> Response<Body> {
             Some(SOME_TIME),
         ),
     }
+}
+
+pub(super) fn foreign_reply(cause: &str) -> Response<Body> {
+    respond(StatusCode::BAD_GATEWAY, Delivery::Unknown, &format!("outcome unknown: {cause}"), None)
 }
 
 pub(super) fn of_error(error: &Error) -> Response<Body> {
@@ -58,7 +64,7 @@ fn respond(
     *response.status_mut() = status;
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    headers.insert("x-dvtower-delivery", HeaderValue::from_static(delivery));
+    headers.insert(&DELIVERY, HeaderValue::from_static(delivery));
     if let Some(wait) = wait {
         headers.insert(header::RETRY_AFTER, (wait.as_millis().div_ceil(1000).max(1) as u64).into());
     }

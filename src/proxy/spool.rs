@@ -1,5 +1,5 @@
-//! Reads a whole reply before any of it is passed on, so that one that breaks off can still be
-//! answered with an error.
+//! Reads a whole body before any of it is passed on: so that a reply which breaks off can still be
+//! answered with an error, and so that a body whose links have been rewritten has a length again.
 
 use crate::{Body, Error};
 use futures_util::TryStreamExt;
@@ -12,35 +12,43 @@ use tokio::{
 use tokio_util::io::ReaderStream;
 use tower::BoxError;
 
-/// Enough for the reply to a batch of 1,000 writes that return their rows.
-const IN_MEMORY: usize = 8 * 1024 * 1024;
-
 const PIECE: usize = 256 * 1024;
 
-pub(super) async fn spool(mut body: Body) -> Result<Body, Error> {
-    if body.as_bytes().is_some() {
-        return Ok(body);
+/// Returns the body and its length. Past `in_memory` bytes it waits in a file.
+pub(super) async fn spool(mut body: Body, in_memory: usize) -> Result<(Body, u64), Error> {
+    if let Some(length) = body.as_bytes().map(|bytes| bytes.len() as u64) {
+        return Ok((body, length));
     }
+    let whole = |bytes: Vec<u8>| {
+        let length = bytes.len() as u64;
+        Ok((bytes.into(), length))
+    };
     let mut start = Vec::new();
-    while start.len() < IN_MEMORY {
-        let Some(frame) = body.frame().await else { return Ok(start.into()) };
+    while start.len() < in_memory {
+        let Some(frame) = body.frame().await else { return whole(start) };
         start.extend(frame?.data_ref().map_or(&[][..], |data| data));
     }
     match tempfile::tempfile() {
         Ok(file) => Ok(through_file(file.into(), start, body).await?),
-        // As on a read-only file system. The write has run, so its reply must not be lost.
-        Err(_) => Ok([&start[..], &body.bytes().await?].concat().into()),
+        // As on a read-only file system. A write may have run, so its reply must not be lost.
+        Err(_) => whole([&start[..], &body.bytes().await?].concat()),
     }
 }
 
 /// The file has no name, so only this process can read it, and it goes with the body.
-async fn through_file(mut file: File, start: Vec<u8>, mut rest: Body) -> Result<Body, BoxError> {
+async fn through_file(
+    mut file: File,
+    start: Vec<u8>,
+    mut rest: Body,
+) -> Result<(Body, u64), BoxError> {
     file.write_all(&start).await?;
     drop(start);
     while let Some(frame) = rest.frame().await {
         file.write_all(frame?.data_ref().map_or(&[][..], |data| data)).await?;
     }
     file.flush().await?;
+    let length = file.stream_position().await?;
     file.rewind().await?;
-    Ok(Body::new(StreamBody::new(ReaderStream::with_capacity(file, PIECE).map_ok(Frame::data))))
+    let frames = ReaderStream::with_capacity(file, PIECE).map_ok(Frame::data);
+    Ok((Body::new(StreamBody::new(frames)), length))
 }

@@ -312,3 +312,104 @@ async fn priorities_hold_and_a_caller_that_leaves_is_not_served() {
         rig.emulator.rows("accounts").iter().map(|row| row["name"].clone()).collect();
     assert_eq!(names, ["normal", "interactive", "background"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_leaves_a_write_in_doubt_is_marked_and_invites_no_resend() {
+    let rig = Rig::new(|builder| builder);
+    let own = [
+        (Fault::status(503), 503),
+        (Fault::error(500, "0x80040216", "Unexpected"), 500),
+        (Fault::sql_error(40613), 500),
+    ];
+    let foreign = foreign_replies().into_iter().map(|fault| (fault, 502));
+    for (fault, status) in own.into_iter().chain(foreign) {
+        rig.send(Request::get(ACCOUNTS), "").await;
+        rig.emulator.inject(fault.header("retry-after", "2").when(is_write));
+        let response =
+            rig.send(Request::delete(format!("{ACCOUNTS}(accountnumber='1')")), "").await;
+        assert_eq!(response.status(), status);
+        assert_eq!(response.headers()["x-dvtower-delivery"], "unknown");
+        assert!(!response.headers().contains_key("retry-after"));
+    }
+    let refused = rig.send(Request::delete(format!("{ACCOUNTS}(accountnumber='1')")), "").await;
+    assert!(refused.status() == 404 && !refused.headers().contains_key("x-dvtower-delivery"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_base_url_that_ends_in_a_slash_works() {
+    let rig = Rig::new(|builder| builder);
+    let post = |path| {
+        Request::post(format!("{PROXY}//api/data/v9.2/{path}"))
+            .header("content-type", "application/json")
+    };
+    assert_eq!(rig.send(post("accounts"), r#"{"accountnumber":"1"}"#).await.status(), 204);
+    let bind = json!({ "parentcustomerid_account@odata.bind": format!("{PROXY}/{ACCOUNTS}(accountnumber='1')") });
+    assert_eq!(rig.send(post("contacts"), bind.to_string()).await.status(), 204);
+}
+
+#[tokio::test]
+async fn a_large_body_keeps_a_length_both_ways() {
+    let row = json!({ "@odata.id": format!("{PROXY}/x"), "description": "x".repeat(14_000_000) })
+        .to_string();
+    let reply = row.clone().into_bytes();
+    let small_buffer = dataverse_tower::ThrottleRetryLayer::new().replay_buffer(12 << 20, 12 << 20);
+    let rig = Rig::new(|builder| builder.retry(small_buffer));
+    let request = Request::post(ACCOUNTS).header("content-type", "application/json");
+    let body = Body::new(StreamBody::new(pieces(row.clone().into())));
+    rig.send(request.header("content-length", row.len()), body).await;
+    let call = rig.emulator.calls().pop().unwrap();
+    assert!(call.body.starts_with(br#"{"@odata.id":"https://dataverse.test/x""#));
+    assert_eq!(call.header("content-length"), Some(&*call.body.len().to_string()));
+
+    let response = Rig::replying(move || pieces(reply.clone())).create("normal").await;
+    assert_eq!(response.headers()["content-length"], response.body().len().to_string());
+}
+
+#[tokio::test(start_paused = true)]
+async fn links_on_the_hosts_twin_are_rewritten() {
+    let (plain, twin) =
+        ("https://contoso.crm.dynamics.test", "https://contoso.api.crm.dynamics.test");
+    for (own, other) in [(plain, twin), (twin, plain)] {
+        let emulator = Emulator::default();
+        emulator.set_url(own);
+        let rig = Rig::on(in_process(&emulator), emulator);
+        let page = |origin| {
+            json!({ "@odata.nextLink": format!("{origin}/api/x"), "url": format!("{other}/x") })
+                .to_string()
+        };
+        rig.emulator.inject(
+            Fault::status(200)
+                .body("application/json", page(other))
+                .header("location", &format!("{other}/api/y")),
+        );
+        let response = rig.send(Request::get(ACCOUNTS), "").await;
+        assert_eq!(*response.body(), page(PROXY));
+        assert_eq!(response.headers()["location"], format!("{PROXY}/api/y"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_in_an_alias_is_rewritten_and_text_in_one_is_not() {
+    let rig = Rig::new(|builder| builder);
+    rig.emulator.add_operation("new_Echo", Value::clone);
+    let link =
+        |origin: &str| json!({ "@odata.id": format!("{origin}{ACCOUNTS}(1)"), "note": "1+1 & 2" });
+    let text = link(PROXY).to_string();
+    let parameters =
+        [("Row", dataverse_tower::api::Literal::json(&link(PROXY))), ("Text", (&text).into())];
+    let mut batch = rig.client().batch();
+    let in_batch = batch.add(rig.client().function::<Value>("new_Echo", &parameters));
+    assert_eq!(batch.send().await.unwrap().get(in_batch).unwrap()["Text"], text);
+    let quoted = format!("/api/data/v9.2/new_Echo(Row=@r)?@r=%7B'@odata.id':'{PROXY}/api/x'%7D");
+    assert_eq!(rig.send(Request::get(quoted), "").await.status(), 200);
+
+    let sent = operations(&rig.emulator);
+    let queries = sent.iter().map(|call| {
+        percent_encoding::percent_decode_str(call.uri.query().unwrap()).decode_utf8_lossy()
+    });
+    let expected = [
+        format!("@Row={}&@Text='{text}'", link("https://dataverse.test")),
+        "@r={'@odata.id':'https://dataverse.test/api/x'}".to_owned(),
+    ];
+    assert_eq!(queries.collect::<Vec<_>>(), expected);
+}

@@ -224,3 +224,60 @@ async fn middleware_further_down_sees_each_attempts_ticket() {
     assert_eq!(posts.len(), 2);
     assert!(posts.iter().all(|call| call.header("x-identity") == call.user.as_deref()));
 }
+
+#[tokio::test]
+async fn a_write_that_reqwest_redirects_is_unknown_and_sent_once() {
+    for (status, location) in [(302, "/sign-in"), (301, "/api/data/v9.2/WhoAmI"), (303, ACCOUNTS)] {
+        for reply_to_get in
+            [Fault::web_page(), Fault::throttle(Limit::Requests, 1), Fault::slow(Duration::ZERO)]
+        {
+            let rig = Rig::new().await;
+            let client = rig.plain_client();
+            client.get(rig.url()).send().await.unwrap();
+            rig.emulator
+                .inject(Fault::redirect(status, location).after_commit().when(is_write).always());
+            rig.emulator.inject(reply_to_get.when(|call| call.header("referer").is_some()));
+            let error = ours(rig.create(&client).send().await.unwrap_err());
+            assert_eq!(
+                (error.delivery(), rig.emulator.rows("accounts").len()),
+                (Delivery::Unknown, 1)
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn reqwest_does_not_repeat_a_write_that_has_no_body() {
+    let rig = Rig::new().await;
+    rig.emulator.inject(Fault::redirect(302, ACCOUNTS).when(is_write).always());
+    assert_eq!(rig.plain_client().delete(rig.url()).send().await.unwrap().status(), 302);
+    assert_eq!(rig.emulator.calls().into_iter().filter(is_write).count(), 1);
+}
+
+#[tokio::test]
+async fn middleware_that_changes_a_write_or_lingers_is_not_taken_for_a_redirect() {
+    struct Meddle(&'static str);
+
+    #[async_trait::async_trait]
+    impl reqwest_middleware::Middleware for Meddle {
+        async fn handle(
+            &self,
+            mut request: reqwest::Request,
+            extensions: &mut http::Extensions,
+            next: reqwest_middleware::Next<'_>,
+        ) -> reqwest_middleware::Result<reqwest::Response> {
+            request.headers_mut().insert(self.0, 2.into());
+            request.url_mut().set_query(Some("tag=1"));
+            let response = next.run(request, extensions).await;
+            tokio::task::yield_now().await;
+            response
+        }
+    }
+    let rig = Rig::new().await;
+    for header in ["content-length", "x-tag"] {
+        let client =
+            reqwest_middleware::ClientBuilder::from_client(rig.plain_client()).with(Meddle(header));
+        assert_eq!(rig.create(&client.build()).send().await.unwrap().status(), 204);
+        assert_eq!(rig.emulator.calls().pop().unwrap().header("content-length"), Some("2"));
+    }
+}

@@ -1,4 +1,4 @@
-use dataverse_emulator::{AppUser, Call, Emulator, Server};
+use dataverse_emulator::{AppUser, Call, Column, Emulator, Fault, Server, Table};
 use dataverse_tower::{Body, Builder, Dataverse, Transport, api::Client};
 use http::Request;
 
@@ -79,4 +79,49 @@ pub(crate) fn says(text: &'static str) -> impl Fn(&Call) -> bool + Clone {
 
 pub(crate) fn ends_with(path: &'static str) -> impl Fn(&Call) -> bool + Clone {
     move |call| call.uri.path().ends_with(path)
+}
+
+/// What can answer in Dataverse's place, with no status of failure.
+pub(crate) fn foreign_replies() -> [Fault; 6] {
+    [
+        Fault::web_page(),
+        Fault::status(200),
+        Fault::status(200).body("application/json", r#"{"status":"maintenance"}"#),
+        Fault::status(202).body("text/plain", "Back soon"),
+        Fault::redirect(302, "/sign-in"),
+        Fault::redirect(303, ACCOUNTS),
+    ]
+}
+
+pub(crate) fn is_write(call: &Call) -> bool {
+    call.method != "GET"
+}
+
+/// The operations that have run, those in batches included.
+pub(crate) fn operations(emulator: &Emulator) -> Vec<Call> {
+    let flatten = |call: Call| if call.parts.is_empty() { vec![call] } else { call.parts };
+    emulator.calls().into_iter().flat_map(flatten).filter(|call| call.executed).collect()
+}
+
+/// An elastic table whose rows have the columns `a` and `b`.
+pub(crate) fn logs() -> Table {
+    Table::new("log", "logs").column("a", Column::Text(9)).column("b", Column::Text(9)).elastic()
+}
+
+/// Invoices have a number as their key, and two lookups to accounts. Lines have a key of two columns.
+pub(crate) fn add_invoices(emulator: &Emulator) {
+    emulator.add_table(
+        (Table::new("invoice", "invoices").column("number", Column::Text(40)))
+            .column("name", Column::Text(40))
+            .lookup("billto", "BillTo", "accounts", "billed")
+            .lookup("shipto", "ShipTo", "accounts", "shipped")
+            .alternate_key(["number"]),
+    );
+    emulator.add_table(
+        (Table::new("line", "lines")
+            .column("code", Column::Text(40))
+            .column("name", Column::Text(40)))
+        .lookup("invoice", "Invoice", "invoices", "lines")
+        .alternate_key(["invoice", "code"]),
+    );
 }

@@ -31,7 +31,12 @@ pub(crate) async fn run(world: &World, mut rng: Rng) -> Chaos {
         let worker = &world.workers[number];
         match rng.u8(..40) {
             0..4 => world.emulator.inject(pause(&chaos, &mut rng)),
-            4..26 => world.emulator.inject(fault(&mut rng).times(rng.usize(1..4))),
+            4..6 => {
+                let failover =
+                    Fault::sql_error(40613).lasting(Duration::from_millis(rng.u64(..9000)));
+                world.emulator.inject(if rng.bool() { failover.in_batch() } else { failover });
+            }
+            6..26 => world.emulator.inject(fault(&mut rng).times(rng.usize(1..4))),
             26..28 => rng.choice(&world.users).unwrap().1.revoke_tokens(),
             28..31 => worker.set_concurrency(world.limit.map(|limit| rng.usize(1..=limit))),
             31..35 => {
@@ -71,9 +76,10 @@ fn pause(chaos: &Chaos, rng: &mut Rng) -> Fault {
     })
 }
 
-fn fault(rng: &mut Rng) -> Fault {
+pub(crate) fn fault(rng: &mut Rng) -> Fault {
     let gateway = Fault::status(rng.choice([500, 502, 503, 504]).unwrap());
-    match rng.u8(..20) {
+    let redirect = Fault::redirect(rng.choice([301, 302, 303, 307]).unwrap(), "/sign-in");
+    match rng.u8(..28) {
         0 => Fault::throttle(Limit::Requests, rng.u64(..20)),
         1 => Fault::throttle(Limit::Requests, rng.u64(..20)).in_batch(),
         2 => Fault::status(429),
@@ -91,6 +97,13 @@ fn fault(rng: &mut Rng) -> Fault {
         15 | 16 => Fault::reset().after_commit(),
         17 => Fault::cut_off(),
         18 => Fault::slow(Duration::from_millis(rng.u64(..20_000))),
+        19 | 20 => Fault::web_page(),
+        21 => Fault::web_page().after_commit(),
+        22 => redirect,
+        23 => redirect.after_commit(),
+        24 => Fault::sql_error(10054).after_commit(),
+        25 => Fault::sql_error(10054).after_commit().in_batch(),
+        26 => Fault::sql_error(10054),
         _ if rng.bool() => Fault::hang(),
         _ => Fault::hang().after_commit(),
     }

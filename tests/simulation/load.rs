@@ -1,12 +1,9 @@
 //! What the callers do, and what they are told.
 
 use crate::world::World;
-use dataverse_tower::{
-    Body, Error, Idempotent, Priority, WaitLimit,
-    bulk::{Mode, Row, Status},
-};
+use dataverse_tower::{Body, Error, Idempotent, Priority, WaitLimit};
 use fastrand::Rng;
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::future::join_all;
 use http::{Request, StatusCode};
 use serde_json::json;
 use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
@@ -77,23 +74,4 @@ async fn drop_after<F: Future>(mut polls: usize, future: F) -> Option<F::Output>
         }
     })
     .await
-}
-
-/// Creates contacts named `row N`, some of them invalid. Returns their statuses in input order.
-pub(crate) async fn import(world: &World, mut rng: Rng) -> Vec<Status> {
-    let count = rng.choice([0, 10, 60, 250]).unwrap();
-    let rows = (0..count).map(|number| {
-        let mut values = json!({ "lastname": format!("row {number}") });
-        if rng.u8(..60) == 0 {
-            values["firstname"] = "x".repeat(500).into();
-        }
-        Row::new(&values).source_key(number)
-    });
-    let writer = world.workers[0].client().bulk("contacts", Mode::Create).job_id("simulation");
-    let Ok(job) = writer.write(stream::iter(rows)).await else { return Vec::new() };
-
-    let mut outcomes: Vec<_> = job.collect().await;
-    outcomes.sort_by_key(|outcome| outcome.index);
-    assert!(outcomes.iter().map(|outcome| outcome.index).eq(0..count), "one outcome for each row");
-    outcomes.into_iter().map(|outcome| outcome.status).collect()
 }

@@ -3,6 +3,7 @@
 //! `SIM_FIRST_SEED` and `SIM_SEEDS` choose the seeds. A seed that fails replays exactly.
 
 mod chaos;
+mod import;
 mod load;
 mod promises;
 mod world;
@@ -29,15 +30,15 @@ fn simulate(seed: u64) -> Vec<String> {
                 biased;
                 chaos::run(&world, rng.fork()),
                 load::calls(&world, rng.fork()),
-                load::import(&world, rng.fork()),
+                import::run(&world, rng.fork()),
             )
         };
-        let (chaos, calls, rows) = timeout(FOR_EVER, work).await.expect("a call never ended");
+        let (chaos, calls, mut rows) = timeout(FOR_EVER, work).await.expect("a call never ended");
         world.mend();
         sleep(SETTLING).await;
 
         promises::writes_are_told_truly(&world, &calls);
-        promises::rows_are_told_truly(&world, &rows);
+        rows.check(&world);
         promises::no_limit_is_exceeded(&world);
         promises::no_pause_is_broken(&world, &chaos);
         promises::no_secret_leaves(&world, &calls);

@@ -5,7 +5,7 @@ use crate::{
     load::{Kind, Told},
     world::World,
 };
-use dataverse_tower::{Body, Delivery, bulk::Status, shared::Operator};
+use dataverse_tower::{Body, Delivery, shared::Operator};
 use http::Request;
 use memchr::memmem;
 use serde_json::Value;
@@ -37,19 +37,6 @@ pub(crate) fn writes_are_told_truly(world: &World, calls: &[Told]) {
         };
         let copies = copies(&rows, "name", &call.name);
         assert!(allowed.contains(&copies), "{copies} rows for {call:?}");
-    }
-}
-
-pub(crate) fn rows_are_told_truly(world: &World, statuses: &[Status]) {
-    let rows = world.emulator.rows("contacts");
-    for (number, status) in statuses.iter().enumerate() {
-        let allowed = match status {
-            Status::Written { .. } => 1..=1,
-            Status::Unknown(_) => 0..=1,
-            Status::Rejected(_) | Status::NotAttempted(_) => 0..=0,
-        };
-        let copies = copies(&rows, "lastname", &format!("row {number}"));
-        assert!(allowed.contains(&copies), "{copies} copies of row {number}: {status:?}");
     }
 }
 

@@ -20,6 +20,8 @@ pub(crate) struct World {
     pub(crate) users: Vec<(&'static str, AppUser)>,
     /// A user that comes and goes.
     pub(crate) visitor: AppUser,
+    /// A person who changes rows between jobs.
+    pub(crate) editor: AppUser,
     /// Several share a budget.
     pub(crate) workers: Vec<Dataverse>,
     pub(crate) store: Option<FlakyStore>,
@@ -37,6 +39,7 @@ impl World {
         let mut world = Self {
             users: names.map(|name| (name, emulator.add_user(name))).collect(),
             visitor: emulator.add_user("visitor"),
+            editor: emulator.add_user("editor"),
             emulator,
             workers: Vec::new(),
             store: rng.bool().then(FlakyStore::default),

@@ -1,11 +1,6 @@
 //! Reads the JSON of a request.
 
-use super::{
-    Database, Refusal,
-    cell::Cell,
-    request::Request,
-    row::Values,
-};
+use super::{Database, Refusal, cell::Cell, request::Request, row::Values};
 use crate::Call;
 use serde::Deserialize;
 use serde_json::value::RawValue;

@@ -1,6 +1,11 @@
 //! The definitions of tables.
 
-use super::{Refusal, cell::Cell, row::Values, system_columns::{Creation, State}};
+use super::{
+    Refusal,
+    cell::Cell,
+    row::Values,
+    system_columns::{Creation, State},
+};
 use std::time::Duration;
 
 // The places of the columns that every table has.

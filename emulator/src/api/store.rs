@@ -8,7 +8,10 @@ use super::{
     schema::{CREATED_BY, CREATED_ON_BEHALF_BY, PRIMARY_ID},
 };
 use crate::{Call, directory::Author};
-use std::{collections::{BTreeMap, HashMap, VecDeque}, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    time::Duration,
+};
 use uuid::Uuid;
 
 pub(super) struct Store {

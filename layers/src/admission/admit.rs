@@ -265,10 +265,11 @@ impl Trip {
                 wait_limit: account.wait_limit,
                 unproven: account.unproven,
                 lost_with_batch: false,
+                refusal: None,
             })),
         };
         let attempts = identity.is_some().into();
-        Receipt { identity, attempts, waited: account.waited, ids: None, verdict, setback }
+        Receipt { identity, attempts, waited: account.waited, verdict, setback, ..Receipt::new() }
     }
 }
 

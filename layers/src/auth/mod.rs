@@ -5,8 +5,9 @@
 //! its own. Tokens are refreshed about five minutes before they expire, and one that is still
 //! valid stays in use if that fails.
 //!
-//! A 401 replaces the token. If the replacement is refused too, or a 403 says that the user is
-//! unknown or disabled, a `WhoAmI` with a fresh token decides whether to quarantine the identity.
+//! A 401 replaces the token. If the replacement is refused too, or a 403 says that a user is unknown
+//! or disabled, a `WhoAmI` decides whether to quarantine the identity. Once that has passed, such a
+//! 403 goes straight to its caller for ten seconds, since it is about some other user.
 //!
 //! A token goes only to the pool's environment. A URI that is only a path is sent there, and one
 //! of any other origin fails as not sent.

@@ -6,7 +6,7 @@ use crate::{
     classify::{self, Classify, DataverseClassifier, Verdict},
     pool::{IdentityId, Shared},
 };
-use http::header;
+use http::{HeaderValue, header};
 use std::{
     sync::{Arc, Weak},
     time::Duration,
@@ -23,8 +23,8 @@ pub(super) struct Signer {
 
 pub(super) enum Renewed {
     Fetched(Token),
-    /// `WhoAmI` did not reject the token.
-    Checked(Token, Option<Verdict>),
+    /// `WhoAmI` did not reject the identity. The token is there if it is a new one.
+    Checked(Option<Token>, Option<Verdict>),
     Rejected(TokenError),
     Failed(TokenError),
 }
@@ -42,8 +42,16 @@ impl Renewal {
         Self { signer, identity, check, result: None }
     }
 
-    pub(super) async fn run(mut self) {
+    /// A check tries the `held` token first, and fetches another only if that one is refused.
+    pub(super) async fn run(mut self, held: Option<HeaderValue>) {
         let Signer { source, environment, .. } = &*self.signer;
+        if let Some(held) = held {
+            let verdict = who_am_i(held, environment).await;
+            if verdict != Some(Verdict::Unauthorized) {
+                self.result = Some(conclude_check(None, verdict));
+                return;
+            }
+        }
         let fetched = loop {
             let fetched = timeout(PATIENCE, source.fetch(environment)).await;
             // A pause may have begun meanwhile, and the token may not outlast it.
@@ -53,7 +61,10 @@ impl Renewal {
             }
         };
         self.result = Some(match fetched {
-            Ok(Ok(token)) if self.check => check(token, environment).await,
+            Ok(Ok(token)) if self.check => {
+                let verdict = who_am_i(token.header.clone(), environment).await;
+                conclude_check(Some(token), verdict)
+            }
             Ok(Ok(token)) => Renewed::Fetched(token),
             Ok(Err(error)) => Renewed::Failed(error),
             Err(_) => Renewed::Failed(TokenError::transient("no token came within 30 s")),
@@ -77,15 +88,17 @@ impl Drop for Renewal {
     }
 }
 
-async fn check(token: Token, environment: &Environment) -> Renewed {
+async fn who_am_i(token: HeaderValue, environment: &Environment) -> Option<Verdict> {
     let mut request = environment.who_am_i();
-    request.headers_mut().insert(header::AUTHORIZATION, token.header.clone());
+    request.headers_mut().insert(header::AUTHORIZATION, token);
     let uri = request.uri().clone();
-    let Ok(result) = timeout(PATIENCE, environment.transport().send(request)).await else {
-        return Renewed::Checked(token, None);
-    };
+    let result = timeout(PATIENCE, environment.transport().send(request)).await.ok()?;
     let classifier: Arc<dyn Classify> = Arc::new(DataverseClassifier);
-    match classify::in_full(result, uri.path(), &classifier).await.1 {
+    classify::in_full(result, uri.path(), &classifier).await.1
+}
+
+fn conclude_check(token: Option<Token>, verdict: Option<Verdict>) -> Renewed {
+    match verdict {
         Some(Verdict::Unauthorized) => Renewed::Rejected(TokenError::permanent(
             "Dataverse refuses its fresh tokens (401); check that the credential is for this \
              environment's tenant and URL",

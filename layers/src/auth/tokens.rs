@@ -27,8 +27,9 @@ const EXPIRY_MARGIN: Duration = Duration::from_secs(10);
 /// The least time between checks, and before the refresh of a very short-lived token.
 const RENEWAL_SPACING: Duration = Duration::from_secs(1);
 
-/// For this long after passing a check, an identity stays in use during the next one.
-const GOOD_STANDING: Duration = Duration::from_secs(60);
+/// For this long after an identity has passed a check, a 403 is taken to be about another user: one
+/// that the caller impersonates, or that a plug-in runs as.
+const CHECK_VALIDITY: Duration = Duration::from_secs(10);
 
 pub(crate) struct Tokens {
     signer: Arc<Signer>,
@@ -127,7 +128,10 @@ impl Tokens {
             Some(due) if cx.now < due => cx.wake_at(due),
             _ => {
                 self.renewing = true;
-                cx.effects.jobs.push(Box::pin(Renewal::new(self.signer.clone(), id, check).run()));
+                let held = self.current.as_ref().filter(|token| check && cx.now < token.refresh_at);
+                let held = held.map(|token| token.header.clone());
+                let renewal = Renewal::new(self.signer.clone(), id, check);
+                cx.effects.jobs.push(Box::pin(renewal.run(held)));
             }
         }
     }
@@ -171,9 +175,11 @@ pub(super) fn renewed(state: &mut State, id: IdentityId, signer: &Arc<Signer>, r
             tokens.maintain(id, pause_end, cx);
         }
         Renewed::Checked(token, verdict) => {
-            tokens.install(token, cx);
+            if let Some(token) = token {
+                tokens.install(token, cx);
+            }
             tokens.trust = Trust::Trusted;
-            tokens.last_cleared = Some(cx.now);
+            tokens.last_cleared = (verdict == Some(Verdict::Answered)).then_some(cx.now);
             tokens.hold_off = Some(cx.now + RENEWAL_SPACING);
             tokens.maintain(id, pause_end, cx);
             match verdict {
@@ -219,7 +225,7 @@ pub(crate) fn poll_token(
     TokenGate.poll(identity, Priority::Normal, cx).map(|()| identity.tokens.as_ref()?.header())
 }
 
-/// Open while the identity has a valid token. One without a credential passes, to be refused with
+/// Open while the identity has a valid token, and is not being checked. One without a credential passes, to be refused with
 /// an explanation when the token is attached.
 pub(super) struct TokenGate;
 
@@ -227,12 +233,13 @@ impl Gate for TokenGate {
     fn poll(&mut self, identity: &mut Identity, _: Priority, cx: &mut Cx) -> Result<(), Closed> {
         let pause_end = identity.pause_end();
         let Some(tokens) = &mut identity.tokens else { return Ok(()) };
-        if tokens.current.as_ref().is_some_and(|current| cx.now < current.refresh_at) {
+        let is_in_use = !tokens.awaits_check();
+        if is_in_use && tokens.current.as_ref().is_some_and(|current| cx.now < current.refresh_at) {
             return Ok(());
         }
         tokens.maintain(identity.id, pause_end, cx);
         let closed = match (&tokens.failure, tokens.hold_off) {
-            _ if tokens.valid(cx.now).is_some() => return Ok(()),
+            _ if is_in_use && tokens.valid(cx.now).is_some() => return Ok(()),
             (None, _) => Closed::because(Reason::SigningIn),
             (Some(_), Some(at)) if cx.now < at => Closed::until(Reason::Broken, at),
             (Some(_), _) => Closed::because(Reason::Broken),
@@ -263,11 +270,10 @@ impl Gate for TokenGate {
                 tokens.trust =
                     if trust == Trust::Trusted { Trust::RefusedOnce } else { Trust::Doubted };
             }
-            (Some(Verdict::Disowned), _) => {
-                // A plug-in that runs as a disabled user draws this 403 again and again.
-                if tokens.last_cleared.is_none_or(|at| at + GOOD_STANDING <= cx.now) {
-                    tokens.current = None;
-                }
+            // The token was accepted, so a new one would change nothing.
+            (Some(Verdict::Disowned), _)
+                if tokens.last_cleared.is_none_or(|at| at + CHECK_VALIDITY <= cx.now) =>
+            {
                 tokens.trust = Trust::Doubted;
             }
             _ => return,

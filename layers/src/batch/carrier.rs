@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Body, Error, ErrorKind, Pool, Receipt,
     admission::{Departure, Passenger},
-    classify::{self, Classify, Verdict},
+    classify::{self, Classify, Effect, Expected, Reply, Verdict},
     observe::Observation,
     receipt::Setback,
 };
@@ -40,7 +40,7 @@ pub(super) async fn carry(route: Arc<Route>, departure: Departure) {
         passenger.may_have_run = true;
     }
 
-    let sent = Instant::now();
+    let (sent, uri) = (Instant::now(), request.uri().clone());
     let span = tracing::debug_span!("dataverse.batch", parts = passengers.len());
     let mut outcome = route.transport.send(request).instrument(span).await;
     let (receipt, now) = (Receipt::of(&mut outcome).clone(), Instant::now());
@@ -61,15 +61,19 @@ pub(super) async fn carry(route: Arc<Route>, departure: Departure) {
                 tracing::warn!(%status, parts = passengers.len(), "a batch was not accepted");
                 route.costs.lock().refused(&estimates, now);
             }
-            if multipart::ran_nothing(status) {
-                return passengers.into_iter().for_each(|passenger| passenger.go_back(true));
-            }
-            let message = format!("the batch that carried it was answered with {status}");
-            arrival.fail_all(
-                Error::unknown(ErrorKind::Transport, message),
-                Verdict::Failed,
-                &passengers,
-            );
+            let message =
+                match classify::effect(&Reply::new(uri.path(), &response, &[]), Expected::Parts) {
+                    Effect::Refused => {
+                        return passengers
+                            .into_iter()
+                            .for_each(|passenger| passenger.go_back(true));
+                    }
+                    Effect::Foreign => classify::describe_foreign(status, response.headers()),
+                    _ => format!("the batch that carried it was answered with {status}"),
+                };
+            let error = Error::unknown(ErrorKind::Transport, message)
+                .with_retry_after(classify::retry_after(response.headers()));
+            arrival.fail_all(error, Verdict::Failed, &passengers);
             false
         }
         (Err(error), Some(verdict)) => {
@@ -172,6 +176,7 @@ impl Arrival {
             call: passenger.call,
             wait_limit: passenger.wait_limit,
             unproven: false,
+            refusal: None,
             lost_with_batch: is_lost
                 && *self.may_replay.get_or_init(|| self.pool.0.retry_budget.withdraw()),
         });
@@ -182,6 +187,7 @@ impl Arrival {
             ids: None,
             verdict: Some(verdict),
             setback: setback.map(Box::new),
+            is_repeat: false,
         };
         passenger.seat.answer(|| outcome);
     }

@@ -30,17 +30,25 @@
 //! ```
 
 mod dataverse;
+mod effect;
 mod parts;
 mod peek;
 mod retry_after;
+mod server_error;
 
 pub use dataverse::DataverseClassifier;
 pub(crate) use parts::{by_parts, part};
 pub(crate) use peek::{Classified, at_a_glance, by_head, in_full};
 pub use retry_after::retry_after;
+// For the typed client and the proxy, which are in another crate.
+#[doc(hidden)]
+pub use {
+    effect::{Effect, Expected, describe_foreign, effect},
+    server_error::{ServerError, SqlFailure},
+};
 
 use crate::{Delivery, Error, ErrorKind};
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 use std::{error::Error as StdError, io, time::Duration};
 
 /// Reads the replies of an API.
@@ -75,6 +83,14 @@ pub struct Reply<'a> {
     pub body: &'a [u8],
 }
 
+impl<'a> Reply<'a> {
+    /// The reply to a request for `path`, of which `body` has been read.
+    #[inline]
+    pub fn new<B>(path: &'a str, response: &'a Response<B>, body: &'a [u8]) -> Self {
+        Self { path, status: response.status(), headers: response.headers(), body }
+    }
+}
+
 impl std::fmt::Debug for Reply<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         (f.debug_struct("Reply").field("status", &self.status)).finish_non_exhaustive()
@@ -95,8 +111,11 @@ pub enum Verdict {
     Disowned,
     /// Nothing was sent.
     Unreachable,
-    /// The attempt failed, and may have taken effect.
+    /// The attempt failed, and may have taken effect. A response with a status of success then
+    /// reaches the caller as an [`Error`].
     Failed,
+    /// The server is up, but its database failed for the moment. It may have taken effect.
+    Interrupted,
 }
 
 /// A refusal that waiting cures.
@@ -149,12 +168,13 @@ impl Verdict {
             Self::Disowned => "disowned",
             Self::Unreachable => "unreachable",
             Self::Failed => "failed",
+            Self::Interrupted => "interrupted",
         }
     }
 
     pub(crate) fn may_have_run(self) -> bool {
         match self {
-            Self::Answered | Self::Failed => true,
+            Self::Answered | Self::Failed | Self::Interrupted => true,
             Self::Throttled(throttle) => throttle.partial,
             Self::Unauthorized | Self::Disowned | Self::Unreachable => false,
         }

@@ -12,9 +12,8 @@ use std::{sync::Arc, time::Duration};
 
 /// The verdict on one part, as if it had been a reply of its own.
 pub(crate) fn part(response: &Response<Bytes>, path: &str, classifier: &dyn Classify) -> Verdict {
-    let status = response.status();
-    let body = if status.as_u16() < 400 { &[][..] } else { response.body() };
-    classifier.response(&Reply { path, status, headers: response.headers(), body })
+    let body = if response.status().as_u16() < 400 { &[][..] } else { response.body() };
+    classifier.response(&Reply::new(path, response, body))
 }
 
 /// Reads a multipart reply to its end. The batch is throttled if a part is, and has failed if the

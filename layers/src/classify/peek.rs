@@ -1,7 +1,7 @@
 //! Classifies a result, reading as little of its body as that takes and then putting it back.
 
-use super::{Classify, Reply, Verdict};
-use crate::{Body, Error, transport::BoxFuture};
+use super::{Classify, Reply, Verdict, describe_foreign};
+use crate::{Body, Error, ErrorKind, transport::BoxFuture};
 use bytes::Bytes;
 use flate2::read::{GzDecoder, ZlibDecoder};
 use http::{HeaderMap, Response, header};
@@ -23,7 +23,7 @@ pub(crate) fn at_a_glance(
     classifier: &dyn Classify,
 ) -> Option<Verdict> {
     let response = result.as_ref().ok().filter(|response| response.status().as_u16() < 400)?;
-    Some(by_head(response, path, classifier))
+    Some(by_head(response, path, classifier)).filter(|verdict| *verdict != Verdict::Failed)
 }
 
 #[inline]
@@ -44,6 +44,11 @@ pub(crate) fn in_full(
             return (result, Some(verdict));
         }
         match result {
+            // Passed on, its status would tell the caller that the request had succeeded.
+            Ok(response) if response.status().is_success() => {
+                let message = describe_foreign(response.status(), response.headers());
+                (Err(Error::unknown(ErrorKind::ForeignReply, message)), Some(Verdict::Failed))
+            }
             Ok(mut response) => {
                 let prefix = peek(response.body_mut()).await;
                 let verdict = judge(
@@ -64,12 +69,7 @@ pub(crate) fn in_full(
 
 #[inline]
 fn judge(response: &Response<Body>, body: &[u8], path: &str, classifier: &dyn Classify) -> Verdict {
-    classifier.response(&Reply {
-        path,
-        status: response.status(),
-        headers: response.headers(),
-        body,
-    })
+    classifier.response(&Reply::new(path, response, body))
 }
 
 async fn peek(body: &mut Body) -> Bytes {

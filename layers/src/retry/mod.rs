@@ -8,7 +8,8 @@
 //! | 401 | replayed with a new token, then as another identity |
 //! | 403 for an unknown or disabled user | replayed if the identity gets quarantined for it |
 //! | Could not connect | replayed, any method; once the pool has worked, until a [`WithoutProgress`](crate::WaitLimit::WithoutProgress) limit runs out |
-//! | 502 to 504, a 500 that is not Dataverse's, a reset, a timeout | `GET` and `HEAD` are replayed; a write only if it is marked [`Idempotent`](crate::Idempotent) |
+//! | 502 to 504, a 500 that is not Dataverse's, a web page with status 200, a reset, a timeout | `GET` and `HEAD` are replayed, after any `Retry-After`; a write only if it is marked [`Idempotent`](crate::Idempotent) |
+//! | 500 for an SQL error that may pass, such as a failover | the same, for about a minute |
 //! | Anything else | returned untouched |
 //!
 //! Throttled requests are replayed for as long as their [`WaitLimit`](crate::WaitLimit) allows, up

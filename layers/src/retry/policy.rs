@@ -4,7 +4,7 @@ use super::layer::Settings;
 use crate::{
     Body, Delivery, Error, Idempotent, Pool, Receipt, WaitLimit,
     admission::{Replay, State, UNPROVEN_PATIENCE},
-    classify::{Throttle, Verdict},
+    classify::{self, Throttle, Verdict},
     clock::Backoff,
     receipt::Setback,
 };
@@ -14,6 +14,9 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 const FAILURE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+
+/// With the throttle's back-off these span about a minute, which is what a failover can take.
+const MOST_INTERRUPTIONS: u32 = 7;
 
 pub(super) type Outcome = Result<Response<Body>, Error>;
 
@@ -27,6 +30,9 @@ pub(super) struct History {
     unreachable: u32,
     throttles: u32,
     failures: u32,
+    interruptions: u32,
+    /// The `Retry-After` of the latest attempt, or zero.
+    asked_to_wait: Duration,
     suspicion: u8,
     /// The identities that have rejected the request.
     rejected_by: Vec<Option<SmolStr>>,
@@ -53,6 +59,8 @@ impl History {
             unreachable: 0,
             throttles: 0,
             failures: 0,
+            interruptions: 0,
+            asked_to_wait: Duration::ZERO,
             suspicion: 0,
             rejected_by: Vec::new(),
             moved_on: false,
@@ -63,7 +71,13 @@ impl History {
 
     /// Takes in the result of an attempt, and returns its receipt.
     pub(super) fn record(&mut self, mut outcome: Outcome, request: &Parts) -> Receipt {
+        Receipt::of(&mut outcome).is_repeat = self.may_have_run;
         let receipt = Receipt::of(&mut outcome).clone();
+        let retry_after = match &outcome {
+            Ok(response) => classify::retry_after(response.headers()),
+            Err(error) => error.retry_after(),
+        };
+        self.asked_to_wait = retry_after.unwrap_or_default();
         if self.best.is_none() {
             self.since = self.since.checked_sub(receipt.waited).unwrap_or(self.since);
         }
@@ -83,6 +97,10 @@ impl History {
         };
         if supersedes {
             self.best = Some(outcome);
+        } else if let (Err(error), Some(best), None) = (outcome, &mut self.best, receipt.verdict)
+            && let Some(setback) = &mut Receipt::of(best).setback
+        {
+            setback.refusal = Some(error.message().to_owned());
         }
         self.may_have_run |= ran;
         receipt
@@ -100,9 +118,12 @@ impl History {
             Some(Verdict::Throttled(throttle)) => self.after_throttle(throttle, setback, settings),
             Some(Verdict::Unreachable) => self.after_unreachable(setback, settings),
             Some(Verdict::Failed) if is_repeatable(request) => {
-                self.after_failure(setback, settings)
+                self.after_failure(setback, settings).map(|delay| delay.max(self.asked_to_wait))
             }
-            Some(Verdict::Failed) => None,
+            Some(Verdict::Interrupted) if is_repeatable(request) => {
+                self.after_interruption(settings).map(|delay| delay.max(self.asked_to_wait))
+            }
+            Some(Verdict::Failed | Verdict::Interrupted) => None,
             Some(Verdict::Unauthorized) if !self.rejected_by.contains(&receipt.identity) => {
                 self.rejected_by.push(receipt.identity.clone());
                 Some(Duration::ZERO)
@@ -146,6 +167,13 @@ impl History {
         self.suspicion = Replay::GUILTY;
         let budget = setback.map_or(&*settings.budget, |s| &s.pool.0.retry_budget);
         self.count_failure(settings).filter(|_| budget.withdraw())
+    }
+
+    /// The budget does not apply: a failover fails every request at once, and the back-off is long.
+    fn after_interruption(&mut self, settings: &Settings) -> Option<Duration> {
+        self.interruptions += 1;
+        (self.interruptions < MOST_INTERRUPTIONS && settings.most_failures > 1)
+            .then(|| Backoff::THROTTLE.delay(self.interruptions - 1))
     }
 
     /// The budget does not apply, since the server saw nothing.

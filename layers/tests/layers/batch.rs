@@ -372,3 +372,21 @@ async fn below_the_balancer_the_layer_names_the_fix() {
             .contains("outside the balancer")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn two_lines_of_one_header_are_joined_in_a_part() {
+    let rig = Rig::new(&["a"]);
+    let with_preferences = || {
+        let mut request = create();
+        for preference in ["odata.include-annotations=\"*\"", "return=representation"] {
+            request.headers_mut().append("prefer", preference.parse().unwrap());
+        }
+        request
+    };
+    for outcome in
+        join_all(spawn_all(&batching(&rig, BatchLayer::new(), 1), 20, with_preferences)).await
+    {
+        assert_eq!(outcome.unwrap().unwrap().status(), 201);
+    }
+    assert!(rig.calls().iter().any(is_batch));
+}

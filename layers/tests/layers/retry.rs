@@ -372,3 +372,47 @@ async fn the_connect_error_of_some_other_call_proves_nothing() {
     let error = ThrottleRetryLayer::new().layer(audited).oneshot(create()).await.unwrap_err();
     assert_eq!((error.delivery(), rig.emulator.rows("accounts").len()), (Delivery::Unknown, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_retry_after_of_a_503_is_honoured() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.stack(4);
+    rig.emulator.inject(Fault::status(503).header("retry-after", "2").times(2));
+    assert_eq!(status(&client, read()).await, 200);
+    rig.gaps().into_iter().for_each(|gap| assert_between(gap, 2.0, 2.1));
+
+    rig.emulator.inject(Fault::status(503).header("retry-after", "60"));
+    assert_eq!(status(&client, read().with(Priority::Interactive)).await, 503);
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_outlast_a_failover_and_no_breaker_opens() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.stack(8);
+    rig.emulator.inject(Fault::sql_error(40613).lasting(secs(20)));
+    let reads = spawn_all(&client, 300, read);
+    assert_eq!(status(&client, create()).await, 500, "a write is not repeated");
+    pass(10.0).await;
+    assert_eq!(rig.identity("a").breaker, Some(pool::BreakerState::Closed));
+    assert_all_succeed(reads).await;
+
+    for (number, attempts) in [(547, 1), (40613, 7)] {
+        rig.emulator.clear_faults();
+        rig.emulator.inject(Fault::sql_error(number).always());
+        assert_eq!(receipt(&client.send(read()).await.unwrap()).attempts(), attempts);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_web_page_with_status_200_is_an_error_with_or_without_a_balancer() {
+    let rig = Rig::new(&["a"]);
+    rig.emulator.inject(Fault::web_page().always());
+    let alone = Transport::new(
+        ServiceBuilder::new().layer(ThrottleRetryLayer::new()).service(rig.emulator.clone()),
+    );
+    for client in [rig.stack(4), alone] {
+        let error = client.send(create()).await.unwrap_err();
+        assert_eq!((error.kind(), error.delivery()), (ErrorKind::ForeignReply, Delivery::Unknown));
+        assert!(error.message().contains("text/html") && error.receipt().unwrap().attempts() == 1);
+    }
+}

@@ -1,9 +1,15 @@
 mod rounds;
 
-use super::{Call, Client, Error, Options, call::Reader, options, options::is_privileged};
+use super::{
+    Call, Client, Error, Options,
+    call::Reader,
+    options,
+    options::{CALLER_HEADERS, is_privileged},
+    prepared::{Outcome, Prepared},
+    resolve::resolve,
+};
 use crate::{Operation, batch::multipart::MOST_OPERATIONS};
-use bytes::Bytes;
-use http::{HeaderMap, Method, Request, Response};
+use http::HeaderMap;
 use std::{fmt, sync::Arc, time::Duration};
 
 /// Inside a batch Dataverse takes 65,536, of which [`http::Uri`] holds all but two.
@@ -11,8 +17,9 @@ const LONGEST_URL: usize = 65_534;
 
 /// An explicit `$batch` of up to 1,000 operations, which run in order.
 ///
-/// It stops at the first failure unless told to [continue](Self::continue_on_error). A throttled
-/// operation pauses the identity, and is sent again with any that were not reached. Impersonation
+/// It stops at the first failure unless told to [continue](Self::continue_on_error). An
+/// operation that is throttled, or rolled back by a deadlock or a failover, is sent again with any
+/// that were not reached. Impersonation
 /// and bypass options must be the same for all operations, so set them on the batch. Its
 /// priority and other extensions hold for them all.
 ///
@@ -41,9 +48,11 @@ const LONGEST_URL: usize = 65_534;
 pub struct Batch {
     client: Client,
     identity: Arc<()>,
-    operations: Vec<Request<Bytes>>,
+    operations: Vec<Prepared>,
     entries: Vec<Entry>,
     continues: bool,
+    /// The bulk writer turns this off, since it has its own rules for a rollback.
+    pub(crate) repeats_rollbacks: bool,
     pub(crate) options: Options,
 }
 
@@ -69,20 +78,21 @@ pub struct Pending<T> {
 /// What became of each operation of a batch.
 pub struct BatchResults {
     batch: Arc<()>,
-    pub(crate) results: Vec<Result<Response<Bytes>, Error>>,
+    pub(crate) results: Vec<Outcome>,
     /// The time that the first call took, once admitted.
     pub(crate) took: Duration,
 }
 
 impl Batch {
     pub(super) fn new(client: &Client) -> Self {
-        let (operations, entries, options) = Default::default();
+        let ((operations, entries), (client, options)) = (Default::default(), client.unscoped());
         Self {
-            client: client.clone(),
+            client,
             identity: Arc::new(()),
             operations,
             entries,
             continues: false,
+            repeats_rollbacks: true,
             options,
         }
     }
@@ -116,6 +126,8 @@ impl Batch {
         }
         self.entries.retain(|entry| !entry.operations.is_empty());
         self.spread_headers()?;
+        let resolved = resolve(&self.client, &mut self.operations, &self.options).await;
+        resolved.map_err(Error::before_sending)?;
         self.options.extensions.get_or_insert(Operation::new("batch"));
         let (results, took) = rounds::run(&self).await?;
         Ok(BatchResults { batch: self.identity, results, took })
@@ -127,14 +139,21 @@ impl Batch {
     }
 
     fn push<T: 'static>(&mut self, call: Call<T>) -> Pending<T> {
-        let (request, read) = call.prepare(LONGEST_URL);
+        let (operation, read) = call.prepare(LONGEST_URL);
         let index = self.operations.len();
-        self.operations.push(request.unwrap_or_else(|error| {
-            self.options.mistake.get_or_insert(error);
-            Request::default()
-        }));
-        if let Some(entry) = self.entries.last_mut() {
-            entry.operations.end += 1;
+        match (operation, self.entries.last_mut()) {
+            (Ok(operation), Some(entry)) => {
+                if entry.is_change_set && !operation.is_write() {
+                    let mistake = Error::invalid("a change set cannot hold a read");
+                    self.options.mistake.get_or_insert(mistake);
+                }
+                entry.operations.end += 1;
+                self.operations.push(operation);
+            }
+            // The batch then fails as a whole, so no result is ever looked up.
+            (operation, _) => {
+                self.options.mistake = self.options.mistake.take().or(operation.err())
+            }
         }
         Pending { batch: self.identity.clone(), index, read }
     }
@@ -145,18 +164,22 @@ impl Batch {
             let privileged = headers.iter().filter(|(name, _)| is_privileged(name));
             privileged.map(|(name, value)| (name.clone(), value.clone())).collect()
         };
-        let common = privileged_in(&self.options.headers);
-        let mut agreed = Some(common.clone()).filter(|common| !common.is_empty());
+        let own = privileged_in(&self.options.headers);
+        let mut agreed = None;
         for operation in &mut self.operations {
-            let headers = operation.headers_mut();
-            let privileged = Some(privileged_in(headers)).filter(|own| !own.is_empty());
-            let privileged = privileged.unwrap_or_else(|| common.clone());
+            let headers = operation.request.headers_mut();
             for (name, value) in &self.options.headers {
                 if name == "prefer" || !headers.contains_key(name) {
                     headers.append(name, value.clone());
                 }
             }
-            if *agreed.get_or_insert_with(|| privileged.clone()) != privileged {
+            let privileged = privileged_in(headers);
+            let keeps_own = own.iter().all(|(name, value)| privileged.get(name) == Some(value));
+            let has_two_callers = CALLER_HEADERS.iter().all(|name| privileged.contains_key(*name));
+            if !keeps_own
+                || has_two_callers
+                || *agreed.get_or_insert_with(|| privileged.clone()) != privileged
+            {
                 return Err(Error::invalid(
                     "the operations of a batch differ in impersonation or bypass options",
                 ));
@@ -173,11 +196,7 @@ impl Batch {
 impl ChangeSet<'_> {
     /// Adds a write.
     pub fn add<T: 'static>(&mut self, call: Call<T>) -> Pending<T> {
-        let pending = self.0.push(call);
-        if self.0.operations[pending.index].method() == Method::GET {
-            self.0.options.mistake.get_or_insert(Error::invalid("a change set cannot hold a read"));
-        }
-        pending
+        self.0.push(call)
     }
 }
 

@@ -1,21 +1,25 @@
-//! Sends a batch, matches its parts with its operations, and sends again what was throttled.
+//! Sends a batch, matches its parts with its operations, and sends again what did not run.
 
 use super::{Batch, Entry, content_id};
 use crate::{
-    Idempotent, Receipt, WaitLimit,
-    api::{Client, Error, ErrorKind, Table, call::succeeded},
+    Idempotent, Receipt,
+    api::{
+        Client, Error, ErrorKind,
+        diagnose::diagnose,
+        exchange::{MOST_ROLLBACKS, back_off, longest_wait},
+        prepared::{Outcome, Prepared},
+    },
     batch::multipart::{self, Part, Writer},
-    odata::{ROOT, add_standard_headers},
+    classify::{self, Expected, Reply},
+    odata::add_standard_headers,
 };
 use bytes::Bytes;
-use http::{Method, Response, StatusCode, header};
-use std::{collections::HashMap, time::Duration};
+use http::{Response, StatusCode, header};
+use std::{collections::BTreeSet, time::Duration};
 use tokio::time::{Instant, sleep};
 
 /// The most rounds in a row in which nothing but throttles come back.
 const MOST_IDLE_ROUNDS: u32 = 64;
-
-type Outcome = Result<Response<Bytes>, Error>;
 
 struct Round {
     parts: Vec<Part>,
@@ -24,56 +28,66 @@ struct Round {
     is_paused: bool,
 }
 
+/// An entry that has failed.
+struct Failure {
+    /// The operation that the error is of, if the reply says.
+    operation: Option<usize>,
+    error: Error,
+}
+
 pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error> {
     let not_reached = Error::new(ErrorKind::NotRun, "not run: the batch stopped before it");
     let mut results = vec![Err(not_reached); batch.operations.len()];
     let (mut entries, mut first_took) = (batch.entries.clone(), None);
-    let (mut idle_rounds, mut slept, mut tables) = (0, Duration::ZERO, Tables::default());
+    let (mut idle_rounds, mut slept) = (0, Duration::ZERO);
     while !entries.is_empty() {
         let round = match send(batch, &entries).await {
             Ok(round) => round,
             Err(error) if first_took.is_none() => return Err(error),
             Err(error) => {
-                entries
-                    .iter()
-                    .for_each(|entry| results[entry.operations.clone()].fill(Err(error.clone())));
+                for entry in entries {
+                    results[entry.operations].fill(Err(error.clone()));
+                }
                 break;
             }
         };
         first_took.get_or_insert(round.took);
 
-        let (sent, mut again, mut waits) = (entries.len(), Vec::new(), Vec::new());
-        for (entry, part) in entries.into_iter().zip(round.parts) {
-            let results = &mut results[entry.operations.clone()];
-            let is_due = match part {
-                Part::NotRun => batch.continues || !again.is_empty(),
-                part => match record(&entry, part, results) {
-                    None => false,
-                    Some((failed, error)) => {
-                        let others =
-                            entry.operations.clone().filter(|&index| Some(index) != failed);
-                        let is_undone = error.kind() == ErrorKind::Refused
-                            && tables.roll_back(batch, others).await;
-                        fail(&entry, failed, &error, is_undone, results);
-                        let is_due =
-                            is_undone && error.status() == Some(StatusCode::TOO_MANY_REQUESTS);
-                        waits.extend(is_due.then(|| error.retry_after()));
-                        is_due
-                    }
-                },
+        let was_reached: Vec<_> = round.parts.iter().map(|p| !matches!(p, Part::NotRun)).collect();
+        let failures = record_all(batch, &entries, round.parts, &mut results).await;
+        let (sent, mut again, mut wait) = (entries.len(), Vec::new(), Duration::ZERO);
+        for ((entry, was_reached), failure) in entries.into_iter().zip(was_reached).zip(failures) {
+            let Some(failure) = failure else {
+                if !was_reached && (batch.continues || !again.is_empty()) {
+                    again.push(entry);
+                }
+                continue;
             };
-            again.extend(is_due.then_some(entry));
+            let error = &failure.error;
+            let is_undone =
+                error.kind() == ErrorKind::Refused && undoes(batch, &entry, &failure).await;
+            fail(&entry, &failure, is_undone, &mut results[entry.operations.clone()]);
+            let is_throttled = error.status() == Some(StatusCode::TOO_MANY_REQUESTS);
+            let is_read = !batch.operations[entry.operations.start].is_write();
+            let is_interrupted = if is_read {
+                error.sql_failure().is_some()
+            } else {
+                is_undone && error.is_rolled_back()
+            };
+            if is_undone && is_throttled
+                || is_interrupted && batch.repeats_rollbacks && idle_rounds < MOST_ROLLBACKS
+            {
+                if !(is_throttled && round.is_paused) {
+                    wait =
+                        wait.max(error.retry_after().unwrap_or_else(|| back_off(idle_rounds + 1)));
+                }
+                again.push(entry);
+            }
         }
 
         idle_rounds = if again.len() < sent { 0 } else { idle_rounds + 1 };
-        let back_off =
-            Duration::from_secs(1 << idle_rounds.min(6)).mul_f64(0.5 + fastrand::f64() / 2.0);
-        let wait = waits.into_iter().map(|wait| wait.unwrap_or(back_off)).max();
-        let wait = wait.filter(|_| !round.is_paused && !again.is_empty()).unwrap_or_default();
         slept += wait;
-        let (WaitLimit::Total(limit) | WaitLimit::WithoutProgress(limit)) =
-            WaitLimit::of(&batch.options.extensions);
-        if idle_rounds >= MOST_IDLE_ROUNDS || slept > limit {
+        if idle_rounds >= MOST_IDLE_ROUNDS || slept > longest_wait(&batch.options.extensions) {
             break;
         }
         if !wait.is_zero() {
@@ -87,7 +101,8 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
 async fn send(batch: &Batch, entries: &[Entry]) -> Result<Round, Error> {
     let mut writer = Writer::new();
     for entry in entries {
-        let operations = entry.operations.clone().map(|i| (content_id(i), &batch.operations[i]));
+        let operations =
+            entry.operations.clone().map(|i| (content_id(i), &batch.operations[i].request));
         match entry.is_change_set {
             true => writer.change_set(operations),
             false => operations.for_each(|(_, request)| writer.request(request)),
@@ -101,28 +116,60 @@ async fn send(batch: &Batch, entries: &[Entry]) -> Result<Round, Error> {
     }
     add_standard_headers(request.headers_mut());
     request.extensions_mut().extend(batch.options.extensions.clone());
-    if batch.operations.iter().all(|operation| operation.method() == Method::GET) {
+    let is_write = batch.operations.iter().any(Prepared::is_write);
+    if !is_write {
         request.extensions_mut().insert(Idempotent);
     }
 
-    let started = Instant::now();
+    let (started, uri) = (Instant::now(), request.uri().clone());
     let response = batch.client.send(request).await?;
     if !multipart::is_multipart(response.headers()) {
         let (head, body) = response.into_parts();
         let response = Response::from_parts(head, body.bytes().await.unwrap_or_default());
-        return Err(Error::of_reply(&response, !multipart::ran_nothing(response.status())));
+        let reply = Reply::new(uri.path(), &response, response.body());
+        return Err(Error::of_reply(
+            &response,
+            classify::effect(&reply, Expected::Parts),
+            is_write,
+        ));
     }
     let receipt = response.extensions().get::<Receipt>();
     let waited = receipt.map(Receipt::waited).unwrap_or_default();
     let is_paused = receipt.is_some_and(Receipt::has_paused);
-    let parts = multipart::read(response, entries.len()).await;
+    let repeat = receipt.filter(|receipt| receipt.is_repeat()).cloned();
+    let mut parts = multipart::read(response, entries.len()).await;
+    // An operation that is refused now may have run in the attempt before.
+    if let Some(receipt) = repeat {
+        for part in &mut parts {
+            if let Part::Response(response) = part {
+                response.extensions_mut().insert(receipt.clone());
+            }
+        }
+    }
     Ok(Round { parts, took: started.elapsed().saturating_sub(waited), is_paused })
 }
 
-/// Writes the results of an entry, unless it has failed. Then returns the error, and the operation
-/// that it is of if the reply says.
-fn record(entry: &Entry, part: Part, results: &mut [Outcome]) -> Option<(Option<usize>, Error)> {
-    let responses = part.into_responses();
+/// Writes the results of the entries that have succeeded, and returns the failure of each other.
+async fn record_all(
+    batch: &Batch,
+    entries: &[Entry],
+    parts: Vec<Part>,
+    results: &mut [Outcome],
+) -> Vec<Option<Failure>> {
+    let mut failures: Vec<_> = (entries.iter().zip(parts))
+        .map(|(entry, part)| record(batch, entry, part, &mut results[entry.operations.clone()]))
+        .collect();
+    let errors = (failures.iter_mut().flatten())
+        .filter_map(|failure| Some((&batch.operations[failure.operation?], &mut failure.error)));
+    diagnose(&batch.client, errors.collect(), &batch.options).await;
+    failures
+}
+
+fn record(batch: &Batch, entry: &Entry, part: Part, results: &mut [Outcome]) -> Option<Failure> {
+    if let Part::NotRun = part {
+        return None;
+    }
+    let mut responses = part.into_responses();
     let (is_whole, first) = (responses.len() == results.len(), entry.operations.start);
     let operation = |place: usize, response: &Response<Bytes>| {
         let id = response.headers().get("content-id").and_then(|id| id.to_str().ok()?.parse().ok());
@@ -130,7 +177,10 @@ fn record(entry: &Entry, part: Part, results: &mut [Outcome]) -> Option<(Option<
         named.or(is_whole.then_some(first + place))
     };
     if let Some(place) = responses.iter().position(|response| response.status().as_u16() >= 400) {
-        return Some((operation(place, &responses[place]), Error::of_response(&responses[place])));
+        let (operation, response) =
+            (operation(place, &responses[place]), responses.swap_remove(place));
+        let error = batch.operations[operation.unwrap_or(first)].conclude(&batch.client, response);
+        return Some(Failure { operation, error: error.err()? });
     }
     if !is_whole || results.len() > 1 {
         let message = "outcome unknown: the reply to the batch has no part for it";
@@ -138,21 +188,15 @@ fn record(entry: &Entry, part: Part, results: &mut [Outcome]) -> Option<(Option<
     }
     for (place, response) in responses.into_iter().enumerate() {
         if let Some(index) = operation(place, &response) {
-            results[index - first] = succeeded(response);
+            results[index - first] = batch.operations[index].conclude(&batch.client, response);
         }
     }
     None
 }
 
-fn fail(
-    entry: &Entry,
-    failed: Option<usize>,
-    error: &Error,
-    is_undone: bool,
-    results: &mut [Outcome],
-) {
-    let of_others = || match (is_undone, failed) {
-        (true, None) => error.clone(),
+fn fail(entry: &Entry, failure: &Failure, is_undone: bool, results: &mut [Outcome]) {
+    let of_others = || match (is_undone, failure.operation) {
+        (true, None) => failure.error.clone(),
         (true, Some(_)) => {
             Error::new(ErrorKind::NotRun, "not run, or rolled back: its change set failed")
         }
@@ -162,33 +206,24 @@ fn fail(
         ),
     };
     for (index, result) in entry.operations.clone().zip(results) {
-        *result = Err(if Some(index) == failed { error.clone() } else { of_others() });
+        let is_own = Some(index) == failure.operation;
+        *result = Err(if is_own { failure.error.clone() } else { of_others() });
     }
 }
 
-/// Whether each table that has been looked up has transactions.
-#[derive(Default)]
-struct Tables(HashMap<String, bool>);
-
-impl Tables {
-    /// Whether the failure of their change set undoes these operations.
-    async fn roll_back(&mut self, batch: &Batch, operations: impl Iterator<Item = usize>) -> bool {
-        for index in operations {
-            let resource = batch.operations[index].uri().path().trim_start_matches(ROOT);
-            let name = resource.split(['(', '/']).next().unwrap_or_default();
-            if !self.0.contains_key(name) {
-                let is_transactional = match Table::find(&batch.client, name, &batch.options).await
-                {
-                    Ok(table) => table.is_transactional(),
-                    // It is an action, and no table.
-                    Err(error) => error.kind() == ErrorKind::Invalid,
-                };
-                self.0.insert(name.to_owned(), is_transactional);
-            }
-            if !self.0[name] {
-                return false;
-            }
+/// Whether the failure undoes the other operations of its entry.
+async fn undoes(batch: &Batch, entry: &Entry, failure: &Failure) -> bool {
+    let others = entry.operations.clone().filter(|&index| Some(index) != failure.operation);
+    let tables: BTreeSet<_> = others.map(|index| batch.operations[index].entity_set()).collect();
+    for name in tables {
+        let is_transactional = match batch.client.table(name, &batch.options).await {
+            Ok(table) => table.is_transactional(),
+            // It is an action, and no table.
+            Err(error) => error.kind() == ErrorKind::Invalid,
+        };
+        if !is_transactional {
+            return false;
         }
-        true
     }
+    true
 }

@@ -1,26 +1,37 @@
-//! Reads rows back, to settle a lost call or an id that is taken.
+//! Reads rows back, to settle a call that may have written them or an id that is taken.
 
 use super::{Next, Step, Task, held::Held};
 use crate::{
-    api::Error,
+    api::{
+        Error, Key,
+        find::{self, Finder},
+        members::{Member, binding},
+    },
     bulk::{
-        Mode, Status,
-        readback::{Likeness, compare},
+        Change, Mode, Status,
+        compare::{Comparison, Likeness},
+        entry::Entry,
         trouble::Trouble,
     },
 };
-use std::time::Duration;
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
 use tokio::time::Instant;
+use uuid::Uuid;
 
-/// How many calls with only this row in them may be lost before it ends as unknown.
-const MOST_LOSSES_ALONE: u32 = 3;
+/// The waits after this many failed reads, or failed writes in an outage, take about 20 minutes.
+pub(super) const MOST_OUTAGE_WAITS: u32 = 16;
 
-/// How many reads of a row may fail, which takes about 20 minutes.
-const MOST_FAILED_CHECKS: u32 = 16;
+/// An elastic table's reads can lag its writes, so a row that may be there is looked for this many
+/// times more, over about half a minute.
+const MOST_REREADS: u32 = 4;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(super) enum Finding {
-    Stored(Likeness),
+    /// With the name of the value that is least alike.
+    Stored(Likeness, String),
     Absent,
     /// The read was refused, as for a user who may only write.
     Hidden,
@@ -31,100 +42,146 @@ impl Task {
         let (plan, mut next) = (&self.plan, Next::default());
         // A call that was over by then cannot have written anything that the reads missed.
         let asked = Instant::now();
-        let results = match self.batch(rows.iter().map(|row| plan.read_one(row))).await {
-            Ok(results) => results.results,
-            Err(error) => vec![Err(error); rows.len()],
-        };
+        let findings =
+            self.read_back(&rows).await.unwrap_or_else(|error| vec![Err(error); rows.len()]);
         if plan.mode == Mode::Create && rows.iter().all(|row| row.doubt.is_none()) {
-            let found = results.iter().filter(|result| result.is_ok()).count();
-            plan.pace.lock().is_resuming = 2 * found > results.len() && found > 10;
+            let found = findings.iter().filter(|f| matches!(f, Ok(Finding::Stored(..)))).count();
+            plan.pace.lock().is_resuming = 2 * found > findings.len() && found > 10;
         }
-        for (mut row, result) in rows.into_iter().zip(results) {
-            let finding = match result {
-                Ok(stored) => Finding::Stored(compare(row.values(plan), stored.body())),
-                Err(error) if error.says_missing(&row.identity.key) => Finding::Absent,
+        for (mut row, finding) in rows.into_iter().zip(findings) {
+            let finding = match finding {
+                Ok(finding) => finding,
                 Err(error) if Trouble::of(&error) == Trouble::Refused => Finding::Hidden,
                 Err(error) => {
-                    self.check_failed(row, &error, &mut next);
+                    self.read_failed(row, Step::Check, &error, &mut next);
                     continue;
                 }
             };
-            row.finding = Some(finding);
-            match (self.mode_of(&row), finding) {
-                (Mode::Create, _) => self.conclude_create(row, finding, asked, &mut next),
-                (Mode::Delete, Finding::Absent) => self.written(row, false),
-                (Mode::Update | Mode::Upsert, Finding::Stored(Likeness::Same)) => {
-                    self.written(row, false)
+            row.finding = Some(finding.clone());
+            match (plan.mode, finding) {
+                (Mode::Create, Finding::Stored(likeness, name)) => {
+                    self.id_is_taken(row, likeness, &name, asked)
                 }
+                (Mode::Delete, Finding::Absent) => self.written(row, Some(Change::Deleted)),
+                (Mode::Update, Finding::Stored(Likeness::Same, _)) => {
+                    self.written(row, Some(Change::Updated))
+                }
+                (Mode::Upsert, Finding::Stored(Likeness::Same, _)) => self.written(row, None),
                 _ => self.not_written(row, asked, &mut next),
             }
         }
         next
     }
 
-    fn conclude_create(&self, mut row: Held, finding: Finding, asked: Instant, next: &mut Next) {
-        let likeness = match (finding, row.clash.take()) {
-            (Finding::Stored(likeness), clash) => {
-                row.clash = clash;
-                likeness
-            }
-            // Some other unique column has clashed.
-            (Finding::Absent, Some(clash)) => return self.rejected(row, clash),
-            (Finding::Hidden, clash @ Some(_)) => {
-                row.clash = clash;
-                Likeness::Differs
-            }
-            (Finding::Absent | Finding::Hidden, None) => return self.not_written(row, asked, next),
+    async fn read_back(&self, rows: &[Held]) -> Result<Vec<Result<Finding, Error>>, Error> {
+        let plan = &*self.plan;
+        let mut comparison =
+            Comparison { plan, schema: plan.schema().await?, targets: HashMap::new() };
+        let values =
+            |row| if plan.mode == Mode::Delete { Vec::new() } else { Entry::values(row, plan) };
+        let values: Vec<_> = rows.iter().map(|row| values(row)).collect();
+        let mut options = plan.options.for_own_read();
+        options.extensions.insert(self.on_admit.clone());
+        let select = comparison.columns(&values);
+        let finder = Finder {
+            client: &plan.client,
+            table: &plan.table,
+            options: &options,
+            select: select.as_deref(),
         };
-        // The id is taken, so a call that is still running can only fail, and the key need not rest.
-        row.doubt.iter_mut().for_each(|doubt| doubt.until = asked);
-        let doubt = row.doubt.as_ref().map(|doubt| doubt.error.clone());
-        match (likeness, row.identity.is_derived, doubt) {
-            (Likeness::Same, _, doubt) | (Likeness::Plausible, false, doubt) => {
-                self.written(row, doubt.is_none())
+        let found =
+            finder.find(&rows.iter().map(|row| &row.identity.key).collect::<Vec<_>>()).await;
+
+        let stored = values.iter().zip(&found).filter(|(_, found)| matches!(found, Ok(Some(_))));
+        let members: Vec<_> = stored.flat_map(|(values, _)| values).collect();
+        comparison.targets = self.find_targets(&members).await?;
+        let findings = values.iter().zip(found).map(|(values, found)| {
+            let Some(found) = found? else { return Ok(Finding::Absent) };
+            let (likeness, name) = comparison.compare(values, found.json.get());
+            Ok(Finding::Stored(likeness, name.to_owned()))
+        });
+        Ok(findings.collect())
+    }
+
+    /// The ids of the rows that lookups among `values` name by an alternate key.
+    async fn find_targets(
+        &self,
+        values: &[&Member<'_>],
+    ) -> Result<HashMap<String, Option<Uuid>>, Error> {
+        let references: BTreeMap<String, (String, Key)> =
+            (values.iter().filter_map(|v| binding(v)))
+                .filter_map(|(_, url)| Some((url.clone(), Key::parse_reference(&url)?)))
+                .filter(|(_, (_, key))| key.id().is_none())
+                .collect();
+        let rows: Vec<_> = references.values().map(|(table, key)| (&**table, key)).collect();
+        let found = find::locate(&self.plan.client, &rows, &self.plan.options).await;
+        let mut targets = HashMap::new();
+        for (url, found) in references.into_keys().zip(found) {
+            match found {
+                Ok(found) => _ = targets.insert(url, found.map(|row| row.id)),
+                Err(error) if Trouble::of(&error) == Trouble::Refused => {}
+                Err(error) => return Err(error),
             }
-            (_, true, _) => {
-                row.overwrites = true;
-                next.add(Step::Isolate, row);
-            }
+        }
+        Ok(targets)
+    }
+
+    /// A create never changes a row that exists.
+    fn id_is_taken(&self, mut row: Held, likeness: Likeness, name: &str, asked: Instant) {
+        // A create that is still running can now only fail, so later rows need not wait for it.
+        if let Some(doubt) = &mut row.doubt {
+            doubt.until = asked;
+        }
+        match (likeness, &row.doubt) {
             // It is another's row, or ours as a plug-in has changed it.
-            (Likeness::Differs, false, Some(doubt)) => row.end(Status::Unknown(doubt)),
-            (Likeness::Differs, false, None) => match row.clash.take() {
-                Some(clash) => self.rejected(row, clash),
-                // Sent, so that the server words the rejection.
-                None => next.add(Step::Isolate, row),
-            },
+            (Likeness::Differs, Some(doubt)) => {
+                let cause = doubt.error.clone();
+                row.end(Status::Unknown(cause), None);
+            }
+            (Likeness::Differs, None) => {
+                let mut error = row.refusal.take().unwrap_or_else(Error::duplicate_id);
+                error.explain(&format!("a row with this id exists, and its `{name}` differs"));
+                self.rejected(row, error);
+            }
+            (_, Some(_)) => self.written(row, None),
+            (_, None) => self.written_already(row),
         }
     }
 
     fn not_written(&self, mut row: Held, asked: Instant, next: &mut Next) {
-        match &mut row.doubt {
-            None => next.add(Step::Send, row),
-            Some(doubt) if asked < doubt.until => {
-                doubt.checks += 1;
-                let left = Duration::from_secs((doubt.until - asked).as_secs() + 1);
-                next.add_after(self.back_off(doubt.checks).min(left), Step::Check, row);
+        let may_be_stale = self.plan.table.is_elastic() && row.finding != Some(Finding::Hidden);
+        if row.refusal.is_some() && may_be_stale && row.rereads < MOST_REREADS {
+            row.rereads += 1;
+            return next.add_after(self.back_off(row.rereads), Step::Check, row);
+        }
+        if let Some(doubt) = row.doubt.as_mut().filter(|doubt| asked < doubt.until) {
+            doubt.checks += 1;
+            let left = Duration::from_secs((doubt.until - asked).as_secs() + 1);
+            return next.add_after(self.back_off(doubt.checks).min(left), Step::Check, row);
+        }
+        let is_unseen =
+            matches!(row.finding, Some(Finding::Hidden | Finding::Stored(Likeness::Plausible, _)));
+        match row.refusal.take() {
+            // The row that has taken the id may be ours, though the query cannot see it.
+            Some(refusal) if row.doubt.is_some() && (is_unseen || refusal.is_duplicate_id()) => {
+                row.give_up(&refusal)
             }
-            Some(doubt) if row.losses_alone >= MOST_LOSSES_ALONE => {
-                let cause = doubt.error.clone();
-                row.end(Status::Unknown(cause));
-            }
-            // The call was refused in part, or some row may be what makes calls fail.
-            Some(_) if row.losses != 1 => next.add(Step::Isolate, row),
-            Some(_) => next.add(Step::Send, row),
+            Some(refusal) => self.rejected(row, refusal.into_refusal()),
+            None => self.send_again(row, Duration::ZERO, next),
         }
     }
 
-    fn check_failed(&self, mut row: Held, error: &Error, next: &mut Next) {
+    /// Reads again at `step`, until that has failed for as long as a job waits.
+    pub(super) fn read_failed(&self, mut row: Held, step: Step, error: &Error, next: &mut Next) {
         let trouble = Trouble::of(error);
-        row.failed_checks += u32::from(trouble != Trouble::Busy);
-        if trouble == Trouble::Fatal || row.failed_checks > MOST_FAILED_CHECKS {
+        row.failed_reads += u32::from(trouble != Trouble::Busy);
+        if trouble == Trouble::Fatal || row.failed_reads > MOST_OUTAGE_WAITS {
             self.plan.stop(error);
             return row.give_up(error);
         }
         if let Some(cause) = self.plan.stopped_by().filter(|_| trouble == Trouble::Busy) {
             return row.give_up(&cause);
         }
-        next.add_after(self.back_off(row.failed_checks + 1), Step::Check, row);
+        next.add_after(self.back_off(row.failed_reads + 1), step, row);
     }
 }

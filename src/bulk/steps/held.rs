@@ -3,7 +3,7 @@
 use super::check::Finding;
 use crate::{
     api::{Error, ErrorKind},
-    bulk::{Status, entry::Entry},
+    bulk::{Change, Status, entry::Entry, plan::Plan, write::Write},
 };
 use std::ops::Deref;
 use tokio::{sync::mpsc::UnboundedSender, time::Instant};
@@ -15,9 +15,9 @@ pub(in crate::bulk) enum Event {
     Ended {
         entry: Entry,
         status: Status,
+        change: Option<Change>,
+        /// A lost call may still write the row until then, so later rows of its key must wait.
         key_rests_until: Option<Instant>,
-        /// It was to be created, and an earlier run or call had done that.
-        was_there: bool,
     },
 }
 
@@ -25,21 +25,23 @@ pub(super) struct Held {
     /// `None` once the row has ended.
     entry: Option<Entry>,
     events: UnboundedSender<Event>,
+    /// `None` until a query has looked for the row, where that is needed.
+    pub(super) write: Option<Write>,
     /// The latest call that may have written the row.
     pub(super) doubt: Option<Doubt>,
-    /// The server's refusal of the row, for an id that is taken.
-    pub(super) clash: Option<Error>,
+    /// The server's refusal of the row, which stands unless a read finds the row.
+    pub(super) refusal: Option<Error>,
     /// What it was last read back as.
     pub(super) finding: Option<Finding>,
-    /// It was to be created, and is the job's own row with other values.
-    pub(super) overwrites: bool,
     /// The most rows that it may share a call with, itself included.
     pub(super) company: usize,
     pub(super) losses: u32,
     pub(super) losses_alone: u32,
     pub(super) rollbacks: u32,
     pub(super) waits: u32,
-    pub(super) failed_checks: u32,
+    pub(super) failed_reads: u32,
+    pub(super) rereads: u32,
+    pub(super) wrong_guesses: u32,
 }
 
 pub(super) struct Doubt {
@@ -50,25 +52,42 @@ pub(super) struct Doubt {
 }
 
 impl Held {
-    pub(super) fn new(entry: Entry, events: &UnboundedSender<Event>) -> Self {
+    pub(super) fn new(entry: Entry, plan: &Plan, events: &UnboundedSender<Event>) -> Self {
         Self {
+            write: Write::direct(&entry, plan),
             entry: Some(entry),
             events: events.clone(),
             doubt: None,
-            clash: None,
+            refusal: None,
             finding: None,
-            overwrites: false,
             company: usize::MAX,
             losses: 0,
             losses_alone: 0,
             rollbacks: 0,
             waits: 0,
-            failed_checks: 0,
+            failed_reads: 0,
+            rereads: 0,
+            wrong_guesses: 0,
         }
     }
 
-    pub(super) fn end(mut self, status: Status) {
-        self.report(status);
+    pub(super) fn with_write(&self) -> Option<(&Entry, &Write)> {
+        Some((self, self.write.as_ref()?))
+    }
+
+    /// How many operations it takes in a `$batch`.
+    pub(super) fn operations(&self) -> usize {
+        self.write.as_ref().map_or(0, |write| write.operations(self))
+    }
+
+    /// A call that failed with `error` may have written the row, or may do so up to `until`.
+    pub(super) fn doubt(&mut self, error: &Error, until: Instant) {
+        let until = self.doubt.as_ref().map_or(until, |earlier| earlier.until.max(until));
+        self.doubt = Some(Doubt { error: error.clone(), until, checks: 0 });
+    }
+
+    pub(super) fn end(mut self, status: Status, change: Option<Change>) {
+        self.report(status, change);
     }
 
     /// Ends a row that is not going to be sent again.
@@ -77,18 +96,13 @@ impl Held {
             Some(doubt) => Status::Unknown(doubt.error.clone()),
             None => Status::NotAttempted(cause.clone()),
         };
-        self.end(status);
+        self.end(status, None);
     }
 
-    fn report(&mut self, status: Status) {
+    fn report(&mut self, status: Status, change: Option<Change>) {
         let key_rests_until = self.doubt.as_ref().map(|doubt| doubt.until);
         if let Some(entry) = self.entry.take() {
-            let _ = self.events.send(Event::Ended {
-                entry,
-                status,
-                key_rests_until,
-                was_there: self.overwrites,
-            });
+            let _ = self.events.send(Event::Ended { entry, status, key_rests_until, change });
         }
     }
 }
@@ -105,7 +119,7 @@ impl Drop for Held {
     fn drop(&mut self) {
         if self.entry.is_some() {
             let cause = "outcome unknown: the task that held the row was stopped";
-            self.report(Status::Unknown(Error::new(ErrorKind::Unknown, cause)));
+            self.report(Status::Unknown(Error::new(ErrorKind::Unknown, cause)), None);
         }
     }
 }

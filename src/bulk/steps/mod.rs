@@ -2,27 +2,25 @@
 
 mod check;
 mod held;
+mod locate;
+mod recover;
 mod send;
 
 pub(super) use held::Event;
 
-use super::{Mode, entry::Entry, plan::Plan};
-use crate::{
-    OnAdmit,
-    api::{BatchResults, Call, Error, ErrorKind},
-};
-use bytes::Bytes;
+use super::{Change, Mode, Status, compare::Likeness, entry::Entry, plan::Plan};
+use crate::{OnAdmit, api::Error, batch::multipart::MOST_OPERATIONS};
+use check::Finding;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use held::Held;
-use http::Response;
 use parking_lot::Mutex;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::{sync::mpsc::UnboundedSender, time::sleep};
 
-const ROWS_A_CHECK: usize = 200;
-
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
+    /// Finds the rows that cannot simply be named.
+    Locate,
     /// Sends the rows in whichever way is best.
     Send,
     /// Sends them one by one, in a `$batch`.
@@ -63,7 +61,9 @@ pub(super) fn write(
         _ => Step::Send,
     };
     let mut next = Next::default();
-    entries.into_iter().for_each(|entry| next.add(first, Held::new(entry, events)));
+    for entry in entries {
+        next.add(first, Held::new(entry, &plan, events));
+    }
     let waiting = Mutex::new(Some(held::Waiting(events.clone())));
     let on_admit = OnAdmit::new(move || drop(waiting.lock().take()));
     let task = Task { plan, on_admit, jitter: 0.5 + fastrand::f64() };
@@ -72,8 +72,8 @@ pub(super) fn write(
         let mut running = FuturesUnordered::new();
         loop {
             for ((step, wait), rows) in next.0 {
-                running
-                    .extend(task.split(step, rows).map(|(step, rows)| task.run(step, wait, rows)));
+                let calls = task.split(step, rows).into_iter();
+                running.extend(calls.map(|(step, rows)| task.run(step, wait, rows)));
             }
             let Some(more) = running.next().await else { break };
             next = more;
@@ -83,25 +83,36 @@ pub(super) fn write(
 
 impl Task {
     /// Divides rows into calls. A [`Step::Send`] that remains is a `*Multiple` call.
-    fn split(&self, step: Step, rows: Vec<Held>) -> impl Iterator<Item = (Step, Vec<Held>)> {
-        let suits =
-            |row: &Held| step == Step::Send && !row.overwrites && self.plan.suits_multiple(row);
-        let (mut together, mut others): (Vec<_>, Vec<_>) = rows.into_iter().partition(suits);
+    fn split(&self, step: Step, rows: Vec<Held>) -> Vec<(Step, Vec<Held>)> {
+        if let Step::Locate | Step::Check = step {
+            return vec![(step, rows)];
+        }
+        let (mut unplaced, mut singly, total) = (Vec::new(), Vec::new(), rows.len());
+        let mut by_mode = BTreeMap::<_, Vec<_>>::new();
+        for row in rows {
+            match &row.write {
+                None => unplaced.push(row),
+                Some(write) if step == Step::Send && write.suits_multiple(&row, &self.plan) => {
+                    by_mode.entry(write.mode as u8).or_default().push(row)
+                }
+                Some(_) => singly.push(row),
+            }
+        }
         let mut pace = self.plan.pace.lock();
         if step == Step::Send {
-            pace.rows_suit_multiple = together.len() >= others.len();
+            pace.rows_suit_multiple = 2 * singly.len() <= total;
         }
-        if !pace.sends_together(together.len()) {
-            others.append(&mut together);
+        let mut calls = Vec::from_iter((!unplaced.is_empty()).then_some((Step::Locate, unplaced)));
+        for mut together in by_mode.into_values() {
+            if pace.sends_together(together.len()) {
+                calls.extend(pieces(Step::Send, together, pace.together.rows()));
+            } else {
+                singly.append(&mut together);
+            }
         }
-        let (other_step, size) = match step {
-            Step::Check => (Step::Check, ROWS_A_CHECK),
-            _ => (
-                Step::Isolate,
-                others.iter().map(|row| row.company).fold(pace.singly.rows(), usize::min),
-            ),
-        };
-        pieces(Step::Send, together, pace.together.rows()).chain(pieces(other_step, others, size))
+        let size = singly.iter().map(|row| row.company).fold(pace.singly.rows(), usize::min);
+        calls.extend(pieces(Step::Isolate, singly, size));
+        calls
     }
 
     async fn run(&self, step: Step, wait: Duration, rows: Vec<Held>) -> Next {
@@ -110,58 +121,60 @@ impl Task {
         }
         match (step, self.plan.stopped_by()) {
             (Step::Check, _) => self.check(rows).await,
-            (Step::Send, None) => self.send_together(rows).await,
+            (Step::Locate, None) => self.locate(rows).await,
+            (Step::Send, None) => {
+                let first = rows.first().and_then(|row| row.write.as_ref());
+                self.send_together(first.map_or(self.plan.mode, |write| write.mode), rows).await
+            }
             (Step::Isolate, None) => self.send_singly(rows).await,
             (_, Some(cause)) => {
-                rows.into_iter().for_each(|row| row.give_up(&cause));
+                for row in rows {
+                    row.give_up(&cause);
+                }
                 Next::default()
             }
         }
     }
 
-    async fn batch(
-        &self,
-        calls: impl Iterator<Item = Call<Response<Bytes>>>,
-    ) -> Result<BatchResults, Error> {
-        let mut batch = self.plan.client.batch();
-        batch.options = self.plan.options.clone();
-        let mut batch = batch.continue_on_error().extension(self.on_admit.clone());
-        let sent = calls.map(|call| batch.add(call)).count();
-        let results = batch.send().await;
-        self.count(match &results {
-            Ok(results) => results.results.iter().filter(|result| has_run(result)).count(),
-            Err(error) if error.kind() == ErrorKind::Unknown => sent,
-            Err(_) => 0,
-        });
-        results
+    fn written(&self, row: Held, change: Option<Change>) {
+        self.plan.pace.lock().row_ended(false);
+        row.end(Status::Written { already: false }, change);
     }
 
-    fn count(&self, operations: usize) {
-        self.plan.pace.lock().operations += operations as u64;
+    fn written_already(&self, row: Held) {
+        self.plan.pace.lock().row_ended(false);
+        row.end(Status::Written { already: true }, None);
+    }
+
+    /// For a row to delete that does not exist. A lost call may be what deleted it.
+    fn was_not_there(&self, row: Held) {
+        if row.doubt.is_some() { self.written(row, None) } else { self.written_already(row) }
+    }
+
+    fn rejected(&self, row: Held, error: Error) {
+        // A duplicate id is settled by a read, so it does not count against `*Multiple` calls.
+        self.plan.pace.lock().row_ended(!error.is_duplicate_id());
+        let was_seen_unwritten =
+            matches!(row.finding, Some(Finding::Absent | Finding::Stored(Likeness::Differs, _)));
+        // A lost call may have written it, and so caused this refusal.
+        if row.losses > 0 && !was_seen_unwritten {
+            row.give_up(&error);
+        } else {
+            row.end(Status::Rejected(error), None);
+        }
     }
 
     /// From about a second to about two minutes.
     fn back_off(&self, repeats: u32) -> Duration {
         Duration::from_secs(1 << repeats.min(7)).mul_f64(self.jitter)
     }
-
-    fn mode_of(&self, row: &Held) -> Mode {
-        if row.overwrites { Mode::Update } else { self.plan.mode }
-    }
-}
-
-fn has_run<T>(result: &Result<T, Error>) -> bool {
-    let was_turned_away = |error: &Error| {
-        matches!(error.kind(), ErrorKind::NotRun | ErrorKind::Invalid)
-            || error.status().is_some_and(|status| status == 429 || status == 401)
-    };
-    !result.as_ref().is_err_and(was_turned_away)
 }
 
 /// Equal pieces of about `size`, so that none is left with only a few rows.
 fn pieces(step: Step, rows: Vec<Held>, size: usize) -> impl Iterator<Item = (Step, Vec<Held>)> {
     let count = (rows.len() as f64 / size as f64 - 0.2).ceil().max(1.0) as usize;
-    let size = rows.len().div_ceil(count).min(crate::batch::multipart::MOST_OPERATIONS);
+    let widest = rows.iter().map(Held::operations).fold(1, usize::max);
+    let size = rows.len().div_ceil(count).min(MOST_OPERATIONS / widest);
     let mut rows = rows.into_iter();
     std::iter::from_fn(move || {
         let piece: Vec<_> = rows.by_ref().take(size).collect();

@@ -1,81 +1,77 @@
-//! Writes rows, and decides what follows from each answer.
+//! Writes rows, and reads what the server says of each.
 
-use super::{
-    Next, Step, Task,
-    check::Finding,
-    has_run,
-    held::{Doubt, Held},
-};
+use super::{Next, Step, Task, held::Held, recover::Ended};
 use crate::{
     Receipt,
-    api::{Error, ErrorKind, codes},
+    api::{BatchResults, Error, ErrorKind, codes},
     bulk::{
-        Mode, Status,
-        readback::Likeness,
+        Change, Mode,
         trouble::{Trouble, failed_targets},
     },
 };
-use std::time::Duration;
+use http::StatusCode;
+use std::sync::atomic::Ordering::Relaxed;
 use tokio::time::Instant;
 
-const MOST_ROLLBACKS: u32 = 6;
-
-/// After this many, rows go one by one, which takes fewer locks.
-const ROLLBACKS_TOGETHER: u32 = 2;
-
-/// Against a row that is refused for ever; a wait in the queue does not count.
-const MOST_THROTTLES: u32 = 64;
-
-/// How long a lost call is taken to run on. Dataverse has been seen to work for 8 minutes.
-const RUNS_ON: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(600));
-
 impl Task {
-    pub(super) async fn send_together(&self, rows: Vec<Held>) -> Next {
-        let (plan, started, mut next) = (&self.plan, Instant::now(), Next::default());
-        let call = plan.write_all(rows.iter().map(|row| &**row)).extension(self.on_admit.clone());
-        let result = call.await;
-        self.count(if has_run(&result) { rows.len() } else { 0 });
-        let error = match result {
-            Ok(response) => {
-                let waited = response.extensions().get().map(Receipt::waited).unwrap_or_default();
-                let (took, mut pace) = (started.elapsed().saturating_sub(waited), plan.pace.lock());
-                pace.together.took(rows.len(), took);
-                pace.call_ended(took);
-                drop(pace);
-                rows.into_iter().for_each(|row| self.written(row, false));
-                return next;
-            }
-            Err(error) => error,
+    /// Sends rows whose writes all have this mode in one `*Multiple` message.
+    pub(super) async fn send_together(&self, mode: Mode, rows: Vec<Held>) -> Next {
+        let (plan, started) = (&self.plan, Instant::now());
+        let call = plan.write_all(mode, rows.iter().filter_map(Held::with_write));
+        let result = call.extension(self.on_admit.clone()).await;
+        self.count(rows.len(), &result);
+        let response = match result {
+            Ok(response) => response,
+            Err(error) => return self.message_failed(rows, &error, started),
         };
+        let waited = response.extensions().get().map(Receipt::waited).unwrap_or_default();
+        let (took, mut pace) = (started.elapsed().saturating_sub(waited), plan.pace.lock());
+        pace.together.took(rows.len(), took);
+        pace.call_ended(took);
+        drop(pace);
+        for row in rows {
+            self.confirmed(row, response.status());
+        }
+        Next::default()
+    }
 
-        let (trouble, call) = (Trouble::of(&error), Ended::now(started, rows.len()));
+    fn message_failed(&self, rows: Vec<Held>, error: &Error, started: Instant) -> Next {
+        let (plan, mut next) = (&self.plan, Next::default());
+        let (trouble, call) = (Trouble::of(error), Ended::now(started, rows.len()));
         if let Trouble::TooLarge | Trouble::Lost { timed_out: true } = trouble {
             plan.pace.lock().together.overran(rows.len());
         }
         if error.code() == Some(codes::NOT_SUPPORTED) {
             plan.pace.lock().has_multiple = false;
         }
+        let has_met_earlier_run = plan.mode == Mode::Create && error.is_duplicate_id();
+        // The next read turns this off again if it finds few of its rows.
+        plan.pace.lock().is_resuming |= has_met_earlier_run;
         // The rows of such a table are written one by one, so any refusal can be partial.
-        let is_partial = !plan.table.is_transactional() && error.kind() == ErrorKind::Refused;
-        let failed = failed_targets(&error, rows.len()).filter(|_| is_partial);
-        let is_clash = plan.mode == Mode::Create && error.code() == Some(codes::DUPLICATE_ID);
+        let is_partial = !plan.table.is_transactional()
+            && error.status().is_some()
+            && !matches!(trouble, Trouble::Lost { .. } | Trouble::Fatal);
+        let failed = failed_targets(error, rows.len()).filter(|_| is_partial);
         for (index, mut row) in rows.into_iter().enumerate() {
-            match (&failed, trouble) {
-                (Some(failed), _) if failed.contains(&index) => next.add(Step::Isolate, row),
-                (Some(_), _) => self.written(row, false),
-                (None, Trouble::Refused | Trouble::TooLarge | Trouble::Contended) if is_partial => {
-                    row.doubt = Some(Doubt { error: error.clone(), until: call.at, checks: 0 });
-                    next.add(Step::Check, row);
+            let listed = failed.as_ref().map(|failed| failed.get(&index));
+            // A row that was missing, there already or throttled cannot have been written.
+            if is_partial && !matches!(listed, Some(None | Some(Some(404 | 409 | 412 | 429)))) {
+                row.doubt(error, call.at);
+            }
+            match (listed, trouble) {
+                (Some(None), _) => self.confirmed(row, StatusCode::NO_CONTENT),
+                (Some(Some(_)), _) => next.add(Step::Isolate, row),
+                (None, Trouble::Refused | Trouble::TooLarge) if is_partial => {
+                    next.add(self.settling_step(Step::Isolate), row)
                 }
-                (None, Trouble::Busy) if is_partial => {
-                    row.doubt = Some(Doubt { error: error.clone(), until: call.at, checks: 0 });
-                    self.try_again(row, Step::Check, &error, call, &mut next);
+                (None, _) if is_partial => {
+                    self.try_again(row, self.settling_step(Step::Send), error, call, &mut next)
                 }
-                (None, Trouble::Refused) if is_clash && row.finding.is_none() => {
+                (None, Trouble::Refused) if has_met_earlier_run && row.finding.is_none() => {
                     next.add(Step::Check, row)
                 }
                 (None, Trouble::Refused | Trouble::TooLarge) => next.add(Step::Isolate, row),
-                _ => self.try_again(row, Step::Send, &error, call, &mut next),
+                _ => self.try_again(row, Step::Send, error, call, &mut next),
             }
         }
         next
@@ -83,33 +79,74 @@ impl Task {
 
     pub(super) async fn send_singly(&self, rows: Vec<Held>) -> Next {
         let (plan, started, mut next) = (&self.plan, Instant::now(), Next::default());
-        let results =
-            self.batch(rows.iter().map(|row| plan.write_one(row, self.mode_of(row)))).await;
+        let results = self.send_batch(&rows).await;
         let call = Ended::now(started, rows.len());
         let results = match results {
             Ok(results) => results,
-            Err(error) => return self.batch_failed(rows, &error, call),
+            Err(error) => {
+                self.count(rows.iter().map(Held::operations).sum(), &Err::<(), _>(error.clone()));
+                return self.batch_failed(rows, &error, call);
+            }
         };
         let mut pace = plan.pace.lock();
         pace.singly.took(rows.len(), results.took);
         pace.call_ended(results.took);
         drop(pace);
 
-        for (mut row, result) in rows.into_iter().zip(results.results) {
-            match (result, self.mode_of(&row)) {
-                (Ok(_), _) => self.written(row, false),
-                (Err(error), Mode::Delete) if error.says_missing(&row.identity.key) => {
-                    let already = row.doubt.is_none();
-                    self.written(row, already);
+        let mut results = results.results.into_iter();
+        for row in rows {
+            // Of a change set, the operation that failed says why the other was rolled back.
+            let result = results.by_ref().take(row.operations()).reduce(|first, second| {
+                let is_cause = |error: &Error| error.status().is_some();
+                if second.as_ref().is_err_and(|e| first.is_ok() || is_cause(e)) {
+                    second
+                } else {
+                    first
                 }
-                (Err(error), Mode::Create) if error.code() == Some(codes::DUPLICATE_ID) => {
-                    row.clash = Some(error);
-                    next.add(Step::Check, row);
-                }
-                (Err(error), _) => self.try_again(row, Step::Isolate, &error, call, &mut next),
+            });
+            let Some(result) = result else { continue };
+            self.count(row.operations(), &result);
+            match result {
+                Ok(response) => self.confirmed(row, response.status()),
+                Err(error) => self.row_failed(row, error, call, &mut next),
             }
         }
         next
+    }
+
+    async fn send_batch(&self, rows: &[Held]) -> Result<BatchResults, Error> {
+        let mut batch = self.plan.client.batch();
+        (batch.options, batch.repeats_rollbacks) = (self.plan.options.clone(), false);
+        let mut batch = batch.continue_on_error().extension(self.on_admit.clone());
+        for (entry, write) in rows.iter().filter_map(Held::with_write) {
+            match self.plan.write_one(entry, write) {
+                (call, None) => _ = batch.add(call),
+                (first, Some(second)) => {
+                    let mut together = batch.change_set();
+                    together.add(first);
+                    together.add(second);
+                }
+            }
+        }
+        batch.send().await
+    }
+
+    fn row_failed(&self, mut row: Held, error: Error, call: Ended, next: &mut Next) {
+        let mode = row.write.as_ref().map_or(self.plan.mode, |write| write.mode);
+        match (self.plan.mode, mode) {
+            (Mode::Delete, _) if error.is_own_row_missing() => self.was_not_there(row),
+            (Mode::Create, _) if error.is_duplicate_id() => {
+                row.refusal = Some(error);
+                next.add(Step::Check, row);
+            }
+            (Mode::Upsert, Mode::Create) if error.is_duplicate_key() => {
+                self.guess_again(row, error, next)
+            }
+            (Mode::Upsert, Mode::Update) if error.is_own_row_missing() => {
+                self.guess_again(row, error, next)
+            }
+            _ => self.try_again(row, Step::Isolate, &error, call, next),
+        }
     }
 
     fn batch_failed(&self, rows: Vec<Held>, error: &Error, call: Ended) -> Next {
@@ -130,69 +167,30 @@ impl Task {
         next
     }
 
-    fn try_again(&self, mut row: Held, step: Step, error: &Error, call: Ended, next: &mut Next) {
-        match Trouble::of(error) {
-            Trouble::Lost { timed_out } => self.lost(row, error, timed_out, call, next),
-            Trouble::Busy if row.waits < MOST_THROTTLES || error.of_stack().is_some() => {
-                let wait = error.retry_after().map(|wait| Duration::from_secs(wait.as_secs() + 1));
-                let wait = wait.unwrap_or_else(|| self.back_off(row.waits.min(4)));
-                row.waits = row.waits.saturating_add(1);
-                next.add_after(wait, step, row);
+    /// The server has answered the row's write with success.
+    fn confirmed(&self, row: Held, status: StatusCode) {
+        let change = match (row.write.as_ref().map(|write| write.mode), status) {
+            (Some(Mode::Create), _) | (_, StatusCode::CREATED) => Some(Change::Created),
+            // A call that was lost may have created it.
+            _ if self.plan.mode == Mode::Upsert && row.doubt.is_some() => None,
+            (Some(Mode::Update), _) | (Some(Mode::Upsert), StatusCode::OK) => Some(Change::Updated),
+            (Some(Mode::Delete), _) => Some(Change::Deleted),
+            _ => None,
+        };
+        self.written(row, change);
+    }
+
+    /// Counts operations, unless `result` shows that they did not reach the table.
+    fn count<T>(&self, operations: usize, result: &Result<T, Error>) {
+        let was_turned_away = |error: &Error| match error.kind() {
+            ErrorKind::NotRun | ErrorKind::Invalid => true,
+            ErrorKind::Refused => {
+                error.status().is_some_and(|status| status == 429 || status == 401)
             }
-            Trouble::Busy => row.give_up(error),
-            Trouble::Contended | Trouble::TooLarge if row.rollbacks < MOST_ROLLBACKS => {
-                row.rollbacks += 1;
-                let step = if row.rollbacks > ROLLBACKS_TOGETHER { Step::Isolate } else { step };
-                next.add_after(self.back_off(row.rollbacks - 1), step, row);
-            }
-            Trouble::Fatal => {
-                self.plan.stop(error);
-                row.give_up(error);
-            }
-            _ => self.rejected(row, error.clone()),
+            _ => false,
+        };
+        if !result.as_ref().is_err_and(was_turned_away) {
+            self.plan.operations.fetch_add(operations as u64, Relaxed);
         }
-    }
-
-    fn lost(&self, mut row: Held, error: &Error, timed_out: bool, call: Ended, next: &mut Next) {
-        let longest = self.plan.pace.lock().longest_call.max(call.took);
-        let runs_on = if timed_out { RUNS_ON.1 } else { (3 * longest).clamp(RUNS_ON.0, RUNS_ON.1) };
-        row.doubt = Some(Doubt { error: error.clone(), until: call.at + runs_on, checks: 0 });
-        row.losses += 1;
-        row.losses_alone += u32::from(call.rows == 1);
-        if row.losses > 1 {
-            row.company = call.rows.div_ceil(2);
-        }
-        next.add_after(self.back_off(0), Step::Check, row);
-    }
-
-    pub(super) fn written(&self, row: Held, already: bool) {
-        self.plan.pace.lock().row_ended(false);
-        row.end(Status::Written { already });
-    }
-
-    pub(super) fn rejected(&self, row: Held, error: Error) {
-        self.plan.pace.lock().row_ended(true);
-        match row.finding {
-            // A lost call may have written it, and so caused this refusal.
-            Some(Finding::Hidden | Finding::Stored(Likeness::Plausible)) if row.losses > 0 => {
-                row.give_up(&error)
-            }
-            _ => row.end(Status::Rejected(error)),
-        }
-    }
-}
-
-/// A call that has failed, for some rows or all.
-#[derive(Clone, Copy)]
-struct Ended {
-    at: Instant,
-    /// Its wait for admission included, which errs on the safe side.
-    took: Duration,
-    rows: usize,
-}
-
-impl Ended {
-    fn now(started: Instant, rows: usize) -> Self {
-        Self { at: Instant::now(), took: started.elapsed(), rows }
     }
 }

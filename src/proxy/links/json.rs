@@ -3,7 +3,7 @@
 //! A quote inside a string is escaped, so `@odata.id":` can only be the end of a key.
 
 use super::Origins;
-use memchr::{memchr, memchr2};
+use memchr::{memchr, memchr_iter, memchr2};
 
 /// What follows the `@` of each annotation whose value is a URL, or a list of them.
 const LINKS: [&[u8]; 10] = [
@@ -35,6 +35,8 @@ enum State {
     Colon,
     Value,
     Origin,
+    /// Just after an origin that has been replaced.
+    Path,
     RestOfLink,
     Escape,
 }
@@ -70,6 +72,16 @@ impl Json {
                     input = self.match_origin(input, origins, out);
                     continue;
                 }
+                State::Path if Origins::DOUBLED_ROOT.get(self.seen.len()) == Some(&byte) => {
+                    self.seen.push(byte);
+                    input = &input[1..];
+                    continue;
+                }
+                State::Path => {
+                    let is_doubled = self.seen == Origins::DOUBLED_ROOT;
+                    out.extend_from_slice(&self.seen[usize::from(is_doubled)..]);
+                    (0, State::RestOfLink)
+                }
                 State::RestOfLink => match memchr2(b'"', b'\\', input) {
                     None => (input.len(), State::RestOfLink),
                     Some(at) if input[at] == b'\\' => (at + 1, State::Escape),
@@ -86,7 +98,7 @@ impl Json {
 
     /// Passes on what was held back.
     pub(super) fn finish(&mut self, out: &mut Vec<u8>) {
-        if let State::Origin = self.state {
+        if let State::Origin | State::Path = self.state {
             out.append(&mut self.seen);
         }
         self.state = State::Elsewhere;
@@ -99,22 +111,22 @@ impl Json {
         origins: &Origins,
         out: &mut Vec<u8>,
     ) -> &'a [u8] {
-        let from = origins.from.as_bytes();
-        let mut matched = self.seen.iter().filter(|&&byte| byte != b'\\').count();
+        // Some encoders write `/` as `\/`, which makes an origin three bytes longer.
+        let longest = origins.from.len() + Origins::TWIN_LABEL.len() + 3;
         for (at, &byte) in input.iter().enumerate() {
             let is_escaped = self.seen.last() == Some(&b'\\');
-            // Some encoders write `/` as `\/`.
-            let escapes_slash = byte == b'\\' && from[matched] == b'/' && !is_escaped;
-            if !escapes_slash && !byte.eq_ignore_ascii_case(&from[matched]) {
+            if byte == b'"' || is_escaped && byte != b'/' || self.seen.len() >= longest {
                 out.append(&mut self.seen);
                 self.state = if is_escaped { State::Escape } else { State::RestOfLink };
                 return &input[at..];
             }
             self.seen.push(byte);
-            matched += usize::from(!escapes_slash);
-            if matched == from.len() {
-                out.extend_from_slice(origins.to.as_bytes());
-                self.state = State::RestOfLink;
+            if byte == b'/' && memchr_iter(b'/', &self.seen).count() == 3 {
+                let origin: Vec<_> = self.seen.iter().copied().filter(|&b| b != b'\\').collect();
+                let is_replaced = origins.is_replaced(&origin);
+                out.extend_from_slice(if is_replaced { origins.to.as_bytes() } else { &self.seen });
+                self.seen.clear();
+                self.state = if is_replaced { State::Path } else { State::RestOfLink };
                 return &input[at + 1..];
             }
         }

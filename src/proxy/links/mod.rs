@@ -2,18 +2,13 @@
 
 mod json;
 mod multipart;
+mod origins;
+
+pub(super) use origins::Origins;
 
 use json::Json;
 use multipart::Multipart;
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode, percent_encode};
-use std::{borrow::Cow, fmt, sync::Arc};
-
-/// The origin to replace and its replacement, each with a slash at its end.
-#[derive(Clone)]
-pub(super) struct Origins {
-    pub(super) from: Arc<str>,
-    pub(super) to: Arc<str>,
-}
+use std::fmt;
 
 /// Changes the origin of the links in a body, piece by piece and in bounded memory.
 ///
@@ -73,53 +68,6 @@ impl LinkRewriter {
             Format::Json(json) => json.finish(out),
             Format::Multipart(multipart) => multipart.finish(&self.origins, out),
         }
-    }
-}
-
-impl Origins {
-    pub(super) fn reversed(&self) -> Self {
-        Self { from: self.to.clone(), to: self.from.clone() }
-    }
-
-    /// Rewrites the start of a URL, and the `$id` in its query that names a row to disassociate.
-    pub(super) fn in_url<'a>(&self, url: &'a [u8]) -> Cow<'a, [u8]> {
-        let url = replace_start(url, self.from.as_bytes(), self.to.as_bytes());
-        let options = [&b"$ref?$id="[..], b"ref?%24id="].into_iter();
-        let Some(at) = options
-            .filter_map(|option| Some(memchr::memmem::find(&url, option)? + option.len()))
-            .next()
-        else {
-            return url;
-        };
-        let (start, id) = url.split_at(at);
-        // The shortest start that decodes to the origin, however much of it is encoded.
-        let is_origin = |&length: &usize| {
-            let decoded = percent_decode(&id[..length]).map(|byte| byte.to_ascii_lowercase());
-            decoded.eq(self.from.bytes().map(|byte| byte.to_ascii_lowercase()))
-        };
-        match (self.from.len()..=id.len().min(3 * self.from.len())).find(is_origin) {
-            Some(length) => {
-                let origin = percent_encode(self.to.as_bytes(), NON_ALPHANUMERIC).to_string();
-                [start, origin.as_bytes(), &id[length..]].concat().into()
-            }
-            None => url,
-        }
-    }
-
-    fn in_host<'a>(&self, host: &'a [u8]) -> Cow<'a, [u8]> {
-        let [from, to] =
-            [&self.from, &self.to].map(|origin| origin.split('/').nth(2).unwrap_or_default());
-        match host.trim_ascii_end().len() == from.len() {
-            true => replace_start(host, from.as_bytes(), to.as_bytes()),
-            false => host.into(),
-        }
-    }
-}
-
-fn replace_start<'a>(text: &'a [u8], from: &[u8], to: &[u8]) -> Cow<'a, [u8]> {
-    match text.split_at_checked(from.len()) {
-        Some((start, rest)) if start.eq_ignore_ascii_case(from) => [to, rest].concat().into(),
-        _ => text.into(),
     }
 }
 

@@ -1,4 +1,8 @@
+mod elastic;
+mod keys;
 mod queries;
+mod replies;
+mod scope;
 
 use crate::support::*;
 use dataverse_emulator::{Fault, Limit};
@@ -79,7 +83,7 @@ async fn errors_say_whether_a_write_can_have_run() {
         (Fault::status(503), ErrorKind::Unknown),
         (Fault::reset(), ErrorKind::Unknown),
         (Fault::error(500, "0x80040265", "no"), ErrorKind::Refused),
-        (Fault::status(204), ErrorKind::Unreadable),
+        (Fault::status(204), ErrorKind::Unknown),
     ] {
         emulator.inject(fault);
         assert_eq!(client.create("accounts", &account("x")).await.unwrap_err().kind(), kind);
@@ -101,10 +105,13 @@ async fn a_key_is_exact_or_refused_before_sending() {
     assert_eq!(column(&emulator, "accounts", "accountnumber"), good);
 
     let sent = emulator.calls().len();
-    for key in ["INV/24/7", "", "50%", "a?b", "a\nb"] {
+    for key in [Some(""), None] {
         let error = client.upsert("accounts", Key::new("accountnumber", key), &account("x")).await;
-        assert!(error.unwrap_err().to_string().contains("key `accountnumber`"));
+        assert!(error.unwrap_err().to_string().contains("key's `accountnumber`"));
     }
+    let renumbered = json!({ "accountnumber": "other" });
+    let error = client.update("accounts", Key::new("accountnumber", "A#1"), &renumbered).await;
+    assert!(error.unwrap_err().to_string().contains("another value than the key"));
     for table in ["", "accounts?x", "../x", "accounts(1)"] {
         assert_eq!(client.delete(table, Uuid::max()).await.unwrap_err().kind(), ErrorKind::Invalid);
     }

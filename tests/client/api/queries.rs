@@ -163,3 +163,30 @@ async fn a_query_that_cannot_be_sent_ends_with_the_cause() {
     }
     assert!(emulator.calls().is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wildcard_in_a_value_stands_for_itself() {
+    let (_emulator, client) = typed(&["a"]);
+    for name in ["5%", "50", "a_b", "axb", "[x]", "x"] {
+        client.create("accounts", &account(name)).await.unwrap();
+    }
+    let names = async |rows: dataverse_tower::api::Rows<Account>| {
+        rows.map_ok(|row| row.name).try_collect::<Vec<_>>().await.unwrap()
+    };
+    let xml = r#"<fetch><entity name="account"><filter>
+        <condition attribute="name" operator="begins-with" value="@x"/></filter></entity></fetch>"#;
+    for text in ["5%", "a_b", "[x]"] {
+        for filter in
+            ["contains(name,@x)", "name eq @x and startswith( name, @x )", "endswith(name,@x)"]
+        {
+            assert_eq!(
+                names(client.query("accounts").filter(filter).param("x", text).rows()).await,
+                [text]
+            );
+        }
+        assert_eq!(names(client.fetch_xml("accounts", xml).param("x", text).rows()).await, [text]);
+    }
+    let query =
+        client.query("accounts").filter("contains(name,@x)").param("x", Literal::pattern("a_b"));
+    assert_eq!(names(query.rows()).await, ["a_b", "axb"]);
+}

@@ -1,3 +1,6 @@
+mod creating;
+mod elastic;
+mod keys;
 mod recovery;
 mod stopping;
 
@@ -6,7 +9,7 @@ use dataverse_emulator::{Call, Column, Cost, Emulator, Fault, Limit, Profile, Ta
 use dataverse_tower::{
     WaitLimit,
     api::{Client, ErrorKind, Key, Uuid},
-    bulk::{BulkWriter, Mode, Outcome, Progress, Row, Status, derive_id},
+    bulk::{BulkWriter, Change, Mode, Outcome, Progress, Row, Status, derive_id},
 };
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json, value::RawValue};
@@ -32,11 +35,6 @@ fn invalid(number: usize) -> Row {
 /// It reads back as a little other than it was sent.
 fn rounded(number: usize) -> Row {
     Row::new(&json!({ "revenue": 0.1 + 0.2 })).source_key(number)
-}
-
-fn no_write_privilege() -> Fault {
-    let fault = Fault::error(403, "0x80040220", "Principal user is missing prvWriteAccount.");
-    fault.in_batch().when(|call| call.method == "PATCH").always()
 }
 
 fn job(client: &Client, mode: Mode) -> BulkWriter {
@@ -201,11 +199,11 @@ async fn an_upsert_by_alternate_key_has_the_key_in_its_odata_id_only() {
         let values = json!({ "name": key, "accountnumber": key });
         Row::new(&values).key(Key::new("accountnumber", key)).source_key(key)
     };
-    let refused = [row("INV/24/7"), row(""), row("one").key(Key::new("accountnumber", "other"))];
+    let refused = [row(""), row("one").key(Key::new("accountnumber", "other"))];
     let rows = keys.iter().map(|key| row(key)).chain(refused);
     let (outcomes, progress) = run(job(&client, Mode::Upsert), rows).await;
 
-    assert_eq!((progress.written, progress.rejected), (44, 3));
+    assert_eq!((progress.written, progress.rejected), (44, 2));
     assert!(outcomes.iter().all(|outcome| outcome.id.is_none()));
     keys.sort();
     assert_eq!(column(&emulator, "accounts", "accountnumber"), keys);
@@ -232,12 +230,6 @@ async fn of_rows_with_one_key_the_later_wins() {
     let rows = (0..600)
         .map(|n| keyed(&format!("{}{}", n % 200, spellings[n / 200]), &(n / 200).to_string()));
     assert_eq!(run(job(&client, Mode::Upsert), rows).await.1.written, 600);
-    assert_eq!(column(&emulator, "accounts", "name"), ["2"; 200]);
-
-    let (emulator, client) = typed(&["a", "b"]);
-    let rows =
-        (0..600).map(|n| Row::new(&json!({ "name": (n / 200).to_string() })).source_key(n % 200));
-    assert_eq!(run(job(&client, Mode::Create), rows).await.1.written, 600);
     assert_eq!(column(&emulator, "accounts", "name"), ["2"; 200]);
 }
 

@@ -65,7 +65,8 @@ async fn a_lost_reply_is_settled_in_every_mode() {
 #[tokio::test(start_paused = true)]
 async fn rows_that_cannot_be_read_back_end_as_unknown() {
     let (emulator, client) = typed(&["a"]);
-    emulator.inject(Fault::status(503).after_commit().when(|call| call.method == "POST").always());
+    emulator.inject(Fault::status(503).after_commit().when(is_write).always());
+    emulator.inject(Fault::status(503).when(ends_with("/accounts")).always());
     let (_, progress) = run(job(&client, Mode::Create), (0..100).map(customer)).await;
     assert_eq!((progress.unknown, multiples(&emulator).len()), (100, 1));
 }
@@ -158,20 +159,82 @@ async fn another_rows_absence_does_not_count_as_a_delete() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_row_that_a_lost_call_made_is_never_reported_as_not_attempted() {
-    let (emulator, client) = typed(&["a"]);
-    emulator.inject(Fault::reset().after_commit().when(ends_with("Multiple")));
-    emulator.inject(no_write_privilege());
-    let (_, progress) = run(job(&client, Mode::Create), (0..50).map(rounded)).await;
-    assert_eq!((progress.unknown, emulator.rows("accounts").len()), (50, 50), "{progress:?}");
+async fn a_row_that_a_lost_call_made_and_that_cannot_be_seen_is_not_rejected() {
+    let invisible = Fault::status(200).body("application/json", r#"{"value":[]}"#);
+    for read in [Fault::error(403, "0x80040220", "No prvReadAccount"), invisible] {
+        let (emulator, client) = typed(&["a"]);
+        emulator.inject(Fault::reset().after_commit().when(ends_with("Multiple")));
+        emulator.inject(read.when(ends_with("/accounts")).always());
+        let (_, progress) = run(job(&client, Mode::Create), (0..50).map(customer)).await;
+        assert_eq!((progress.unknown, emulator.rows("accounts").len()), (50, 50), "{progress:?}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_second_run_that_may_not_update_still_adds_the_missing_rows() {
-    let emulator = Emulator::default();
-    let client = typed_on(&emulator, &["a"], |builder| builder.concurrency(1));
-    run(job(&client, Mode::Create), (0..3000).map(rounded)).await;
-    emulator.inject(no_write_privilege());
-    let (_, progress) = run(job(&client, Mode::Create), (0..6000).map(rounded)).await;
-    assert_eq!((progress.written, emulator.rows("accounts").len()), (3000, 6000), "{progress:?}");
+async fn a_reply_that_is_not_the_calls_writes_no_row_and_loses_none() {
+    let faults =
+        foreign_replies().into_iter().flat_map(|fault| [fault.clone().after_commit(), fault]);
+    for (fault, count) in faults.flat_map(|fault| [(fault.clone(), 10), (fault, 200)]) {
+        let (emulator, client) = typed(&["a"]);
+        for (mode, name) in
+            [(Mode::Create, "c"), (Mode::Update, "u"), (Mode::Upsert, "s"), (Mode::Delete, "")]
+        {
+            emulator.inject(fault.clone().when(is_write).times(2));
+            let rows = (0..count).map(|n| Row::new(&json!({ "name": name })).source_key(n));
+            assert_eq!(run(job(&client, mode), rows).await.1.written, count as u64);
+            assert_eq!(column(&emulator, "accounts", "name"), vec![name; count * name.len()]);
+            emulator.clear_faults();
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_page_that_stays_stops_the_job_and_is_named() {
+    let (emulator, client) = typed(&["a"]);
+    let mut job =
+        job(&client, Mode::Create).write(stream::iter((0..100).map(customer))).await.unwrap();
+    emulator.inject(Fault::web_page().always());
+    job.by_ref().count().await;
+    assert_eq!(job.progress().unknown, 100);
+    assert!(job.stopped_by().unwrap().to_string().contains("sign-in or maintenance page"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failover_rejects_no_row() {
+    for (number, seconds, count) in
+        [(40613, 5, 500), (40613, 300, 500), (40613, 5, 10), (40197, 20, 500)]
+    {
+        for strikes_reads in [true, false] {
+            let (emulator, client) = typed(&["a"]);
+            let job = job(&client, Mode::Create)
+                .write(stream::iter((0..count).map(customer)))
+                .await
+                .unwrap();
+            let failover =
+                Fault::sql_error(number).when(move |call| strikes_reads || is_write(call));
+            emulator
+                .inject(failover.clone().when(|call| call.parts.is_empty()).lasting(secs(seconds)));
+            emulator.inject(failover.in_batch().lasting(secs(seconds)));
+            let outcomes: Vec<_> = job.collect().await;
+            assert!(
+                outcomes.iter().all(|outcome| outcome.change == Some(Change::Created)),
+                "{outcomes:?}"
+            );
+            assert_eq!((outcomes.len(), emulator.rows("accounts").len()), (count, count));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_sql_error_that_stays_rejects_only_its_row() {
+    for (number, attempts) in [(547, 1..=1), (2627, 1..=1), (50_000, 2..=7)] {
+        let (emulator, client) = typed(&["a"]);
+        let error = Fault::sql_error(number).when(says("Customer 7\"")).always();
+        emulator.inject(error.clone().when(ends_with("Multiple")));
+        emulator.inject(error.in_batch());
+        let (outcomes, progress) = run(job(&client, Mode::Create), (0..100).map(customer)).await;
+        assert_eq!((progress.written, code(&outcomes[7])), (99, Some("0x80044150")));
+        let parts = emulator.calls().into_iter().flat_map(|call| call.parts);
+        assert!(attempts.contains(&parts.filter(says("Customer 7\"")).count()));
+    }
 }

@@ -68,11 +68,32 @@ async fn a_job_that_cannot_start_names_the_cause() {
 async fn a_stopped_job_ends_though_its_reads_are_throttled_for_ever() {
     let (emulator, client) = typed(&["a"]);
     emulator.inject(Fault::reset().after_commit().when(ends_with("Multiple")));
-    emulator.inject(Fault::throttle(Limit::Requests, 1).when(ends_with("$batch")).always());
+    emulator.inject(Fault::throttle(Limit::Requests, 1).when(ends_with("/accounts")).always());
     let rows = stream::iter((0..50).map(customer));
     let mut job = job(&client, Mode::Create).write(rows).await.unwrap();
     timeout(secs(600), job.next()).await.unwrap_err();
     job.stop();
     assert_eq!(timeout(secs(600), job.by_ref().count()).await, Ok(50));
     assert_eq!(job.progress().unknown, 50);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_secret_that_expires_during_a_job_is_named() {
+    for revokes in [true, false] {
+        let emulator = Emulator::default();
+        emulator.set_token_lifetime(secs(60));
+        let (builder, users) = with_users(in_process(&emulator).concurrency(1), &emulator, &["a"]);
+        let rows = stream::iter((0..6000).map(customer));
+        let mut job =
+            job(&builder.build().unwrap().client(), Mode::Create).write(rows).await.unwrap();
+        job.next().await;
+        users[0].set_standing(dataverse_emulator::Standing::SecretExpired);
+        if revokes {
+            users[0].revoke_tokens();
+        }
+        job.by_ref().count().await;
+        let cause = job.stopped_by().unwrap().to_string();
+        assert!(cause.contains("AADSTS7000222"), "{cause}");
+        assert_eq!(job.progress().written, emulator.rows("accounts").len() as u64);
+    }
 }

@@ -4,7 +4,11 @@ use super::{
     filter::{DEEPEST, Filter, Test},
     like::Pattern,
 };
-use crate::api::{Column, NAMESPACE, Refusal, Table, cell::Cell, url::{Parameters, unquote}};
+use crate::api::{
+    Column, NAMESPACE, Refusal, Table,
+    cell::Cell,
+    url::{Parameters, unquote},
+};
 
 const PUNCTUATION: [char; 3] = ['(', ')', ','];
 

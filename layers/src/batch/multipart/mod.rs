@@ -145,8 +145,13 @@ fn write_part(out: &mut Vec<u8>, boundary: &str, id: Option<usize>, request: &Re
     let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
     let method = request.method().as_str();
     put(out, &[b"\r\n", method.as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\n"]);
-    for (name, value) in request.headers().iter().filter(|(name, _)| !OUTER_ONLY.contains(name)) {
-        put(out, &[name.as_ref(), b": ", value.as_bytes(), b"\r\n"]);
+    // Dataverse refuses a whole batch if one part has two lines with the same name.
+    for name in request.headers().keys().filter(|name| !OUTER_ONLY.contains(name)) {
+        out.extend_from_slice(name.as_ref());
+        for (index, value) in request.headers().get_all(name).iter().enumerate() {
+            put(out, &[if index == 0 { b": " } else { b", " }, value.as_bytes()]);
+        }
+        out.extend_from_slice(b"\r\n");
     }
     put(out, &[b"\r\n", request.body(), b"\r\n"]);
 }
@@ -176,13 +181,6 @@ pub async fn read(response: Response<Body>, sent: usize) -> Vec<Part> {
         && parts.last().is_some_and(|last| last.responses().iter().any(has_failed));
     parts.resize_with(sent, || if has_stopped { Part::NotRun } else { Part::Unknown });
     parts
-}
-
-/// Whether a reply that is not multipart shows that no part of the batch has run. A 400 or a 500
-/// does not, since a server that reads a batch as it goes could answer with one halfway.
-#[doc(hidden)]
-pub fn ran_nothing(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 301 | 302 | 307 | 308 | 401 | 403..=405 | 411 | 413..=415 | 429 | 431)
 }
 
 fn is_common(name: &HeaderName) -> bool {

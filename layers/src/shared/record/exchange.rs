@@ -157,7 +157,8 @@ impl Record {
     fn end(&mut self, index: usize, end: &End) {
         let (class, worker) = (end.slot.class, &mut self.workers[index]);
         let id = (worker.id, end.slot.id);
-        let is_unknown = end.runs_on || end.verdict == Some(Verdict::Failed);
+        let is_unknown =
+            end.runs_on || matches!(end.verdict, Some(Verdict::Failed | Verdict::Interrupted));
         let is_its_slot = |slot: &Slot| slot.id == end.slot.id && !slot.is_draining;
         let Some(at) = worker.slots.iter().position(is_its_slot) else {
             if !is_unknown {

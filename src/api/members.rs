@@ -7,10 +7,12 @@ use serde::{
 use serde_json::value::RawValue;
 use std::{borrow::Cow, fmt};
 
-pub(super) type Member<'a> = (Cow<'a, str>, &'a RawValue);
+pub(crate) const BIND: &str = "@odata.bind";
+
+pub(crate) type Member<'a> = (Cow<'a, str>, &'a RawValue);
 
 /// The members of a JSON object, in order, with their values as they are written.
-pub(super) fn members(json: &str) -> Option<Vec<Member<'_>>> {
+pub(crate) fn members(json: &str) -> Option<Vec<Member<'_>>> {
     #[derive(Deserialize)]
     struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
     struct Members;
@@ -28,4 +30,15 @@ pub(super) fn members(json: &str) -> Option<Vec<Member<'_>>> {
         }
     }
     serde_json::Deserializer::from_str(json).deserialize_map(Members).ok()
+}
+
+/// The last value of `name` that is not null: a string without its quotes, or else as it is written.
+pub(crate) fn text_of(members: &[Member<'_>], name: &str) -> Option<String> {
+    let (_, value) = members.iter().rfind(|(key, value)| key == name && value.get() != "null")?;
+    Some(serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().to_owned()))
+}
+
+/// The navigation property and the URL of a member that sets a lookup to a row.
+pub(crate) fn binding<'a>((name, value): &'a Member<'_>) -> Option<(&'a str, String)> {
+    Some((name.strip_suffix(BIND)?, serde_json::from_str(value.get()).ok()?))
 }
