@@ -1,5 +1,6 @@
-//! Imports 50,000 customers, some of them invalid, while interactive reads go on. Then compares
-//! the job's account of every row with the emulator's table.
+//! Imports 50,000 customers under ERP numbers such as `C/24/00017`, some of them invalid or repeated,
+//! while interactive reads go on and the server has its troubles. Then compares the job's account of
+//! every row with the emulator's table.
 
 #[expect(dead_code, reason = "this example has its own check of the table")]
 mod support;
@@ -7,7 +8,7 @@ mod support;
 use dataverse_emulator::{Cost, Fault};
 use dataverse_tower::{
     Priority,
-    api::{Client, Decimal, Uuid},
+    api::{Client, Decimal, Key, Uuid},
     bulk::{Mode, Row, Status},
 };
 use futures_util::{StreamExt, stream};
@@ -29,8 +30,12 @@ const SPEED_UP: u32 = 10;
 #[derive(Serialize)]
 struct Customer {
     name: String,
-    accountnumber: String,
     revenue: Decimal,
+}
+
+/// No URL can hold the slashes. The ERP system also lists a few customers twice.
+fn account_number(line: u64) -> String {
+    format!("C/24/{:05}", if line % 10_000 == 9999 { line - 9000 } else { line })
 }
 
 fn customer(number: u64) -> Row {
@@ -39,14 +44,9 @@ fn customer(number: u64) -> Row {
             1234 => "A name that is longer than the column. ".repeat(5),
             _ => format!("Customer {number}"),
         },
-        // The ERP system has given a few numbers out twice.
-        accountnumber: format!(
-            "C-{:05}",
-            if number % 10_000 == 9999 { number - 9000 } else { number }
-        ),
         revenue: format!("{}.{:02}", number * 1013, number % 100).parse().expect("a decimal"),
     };
-    Row::new(&customer).source_key(number)
+    Row::new(&customer).key(Key::new("accountnumber", account_number(number)))
 }
 
 #[tokio::main]
@@ -57,6 +57,7 @@ async fn main() -> Result<(), BoxError> {
         .set_cost(|call| Cost { service: Cost::of(call).service / SPEED_UP, charged: 1.0 });
     let is_bulk = |call: &dataverse_emulator::Call| call.uri.path().ends_with("CreateMultiple");
     demo.emulator.inject(Fault::deadlock().when(is_bulk));
+    demo.emulator.inject(Fault::sql_error(40613).when(is_bulk).times(3));
     demo.emulator.inject(Fault::status(502).after_commit().when(is_bulk));
     let client = demo.builder(&["import-1", "import-2"]).build()?.client();
 
@@ -76,18 +77,20 @@ async fn main() -> Result<(), BoxError> {
     reconcile(&demo, &written)
 }
 
-/// Returns the position in the input of each row that was written, by its id.
-async fn import(client: &Client) -> Result<HashMap<Uuid, u64>, BoxError> {
+/// Returns the last line of the input that was written for each account number.
+async fn import(client: &Client) -> Result<HashMap<String, u64>, BoxError> {
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} {elapsed} {msg}")?;
     let bar = ProgressBar::new(CUSTOMERS).with_style(style);
-    let writer = client.bulk("accounts", Mode::Create).job_id("erp-customers");
-    let writer = writer.call_time(Duration::from_secs(5) / SPEED_UP);
+    let writer = client.bulk("accounts", Mode::Upsert).call_time(Duration::from_secs(5) / SPEED_UP);
     let mut job = writer.write(stream::iter(0..CUSTOMERS).map(customer)).await?;
 
     let (mut written, mut rejections) = (HashMap::new(), BTreeMap::<_, u32>::new());
     while let Some(outcome) = job.next().await {
         match &outcome.status {
-            Status::Written { .. } => written.extend(outcome.id.map(|id| (id, outcome.index))),
+            Status::Written { .. } => {
+                let last = written.entry(account_number(outcome.index)).or_insert(outcome.index);
+                *last = outcome.index.max(*last);
+            }
             Status::Rejected(error) => {
                 *rejections.entry(error.message().unwrap_or_default().to_owned()).or_default() += 1;
                 bar.set_message(format!("{} rejected", job.progress().rejected));
@@ -114,6 +117,10 @@ async fn import(client: &Client) -> Result<HashMap<Uuid, u64>, BoxError> {
         total.not_attempted,
         total.operations
     );
+    println!(
+        "Of the written, at least {} were new and {} were updates.",
+        total.created, total.updated
+    );
     rejections.iter().for_each(|(message, rows)| println!("{rows:>5} × {message}"));
     match total.written + total.rejected {
         CUSTOMERS => Ok(written),
@@ -139,10 +146,10 @@ async fn read_live(
     }
 }
 
-fn reconcile(demo: &Demo, written: &HashMap<Uuid, u64>) -> Result<(), BoxError> {
+fn reconcile(demo: &Demo, written: &HashMap<String, u64>) -> Result<(), BoxError> {
     let stored = demo.emulator.rows("accounts");
     let is_as_reported = |row: &&serde_json::Value| {
-        let number = row["accountid"].as_str().and_then(|id| written.get(&id.parse().ok()?));
+        let number = row["accountnumber"].as_str().and_then(|number| written.get(number));
         number.is_some_and(|number| row["name"] == format!("Customer {number}"))
     };
     let matching = stored.iter().filter(is_as_reported).count();

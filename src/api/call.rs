@@ -169,7 +169,7 @@ impl<T: 'static> Call<T> {
     }
 
     /// For an upsert whose caller has seen to it that the server's own upsert is what is wanted.
-    pub(crate) fn as_is(mut self) -> Self {
+    pub(crate) fn unchecked(mut self) -> Self {
         self.draft.upsert = None;
         self
     }

@@ -117,16 +117,13 @@ async fn place_missing_row(
     questions
 }
 
-/// A plug-in or the database can fail after a row is written, and only a transaction undoes that.
 async fn check_rollback(
     client: &Client,
     operation: &Prepared,
     error: &mut Error,
     options: &Options,
 ) {
-    let is_after_write = error.sql_failure().is_some()
-        || error.code().is_some_and(|code| codes::PLUG_IN.contains(&code));
-    if !is_after_write || !operation.writes_one_row() {
+    if !error.may_follow_write() || !operation.writes_one_row() {
         return;
     }
     match client.table(operation.entity_set(), options).await {

@@ -176,6 +176,12 @@ impl Error {
         self.fault()?.sql_failure
     }
 
+    /// A plug-in or the database can fail after a row is written, and only a transaction undoes that.
+    pub(crate) fn may_follow_write(&self) -> bool {
+        self.sql_failure().is_some()
+            || self.code().is_some_and(|code| codes::PLUG_IN.contains(&code))
+    }
+
     pub(super) fn is_rolled_back(&self) -> bool {
         self.0.is_rolled_back
     }

@@ -78,7 +78,7 @@ impl FetchXml {
     /// Runs the query, from its `page` or else the first, to the last. `count` sets the page size.
     ///
     /// A query that joins to many rows is paged by number, since a paging cookie would skip the rest
-    /// of a page's last row. Dataverse serves such a query up to 50,000 results.
+    /// of a page's last row. Dataverse refuses such a query past 50,000 results.
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
         self.options.include_annotations(PAGING);
         let mut template = self.template;

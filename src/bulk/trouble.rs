@@ -6,7 +6,7 @@ use crate::{
     classify::SqlFailure,
 };
 use serde::Deserialize;
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Trouble {
@@ -40,9 +40,7 @@ impl Trouble {
             (_, Some(500), _) if let Some(failure) = error.sql_failure() => {
                 Self::Interrupted(failure)
             }
-            (ErrorKind::Unknown, _, Some(code)) if codes::PLUG_IN.contains(&code) => {
-                Self::RefusedLate
-            }
+            (ErrorKind::Unknown, Some(..502), _) if error.may_follow_write() => Self::RefusedLate,
             (ErrorKind::Unknown | ErrorKind::Unreadable, ..) => {
                 Self::Lost { timed_out: status == Some(504) || stack == Some(StackError::TimedOut) }
             }
@@ -55,9 +53,9 @@ impl Trouble {
     }
 }
 
-/// The status of each row that failed in a call on an elastic table, by its position, if the error
+/// The positions of the rows that failed in a call on an elastic table, if the error
 /// lists them. The list can also have rows that succeeded.
-pub(super) fn failed_targets(error: &Error, targets: usize) -> Option<HashMap<usize, Option<u16>>> {
+pub(super) fn failed_targets(error: &Error, targets: usize) -> Option<HashSet<usize>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct Detail {
@@ -66,7 +64,6 @@ pub(super) fn failed_targets(error: &Error, targets: usize) -> Option<HashMap<us
     }
     let details: Vec<Detail> = serde_json::from_str(error.row_details()?).ok()?;
     let failed = details.iter().filter(|detail| !matches!(detail.status_code, Some(200..300)));
-    let failed: HashMap<_, _> =
-        failed.map(|detail| (detail.request_index, detail.status_code)).collect();
-    (!failed.is_empty() && failed.keys().all(|&index| index < targets)).then_some(failed)
+    let failed: HashSet<_> = failed.map(|detail| detail.request_index).collect();
+    (!failed.is_empty() && failed.iter().all(|&index| index < targets)).then_some(failed)
 }

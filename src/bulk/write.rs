@@ -130,7 +130,7 @@ impl Plan {
             (Mode::Create, _) | (_, None) => client.create(table, &payload).response(),
             (Mode::Update, Some(key)) => client.update(table, key, &payload).response(),
             // The status then says whether the row was created.
-            (Mode::Upsert, Some(key)) => (client.upsert(table, key, &payload).as_is())
+            (Mode::Upsert, Some(key)) => (client.upsert(table, key, &payload).unchecked())
                 .prefer("return=representation")
                 .select([&self.table.primary_id_attribute])
                 .response(),

@@ -158,7 +158,9 @@ impl Model {
                 (Status::Rejected(error), _)
                     if mode == Mode::Create && error.is_duplicate_key() =>
                 {
-                    [same.filter(|_| before.is_some() && *before != wanted), None]
+                    // The row cannot be compared if the read for it is refused.
+                    let differs = error.to_string().contains("differs");
+                    [same.filter(|_| before.is_some() && !(differs && *before == wanted)), None]
                 }
                 (Status::Rejected(_) | Status::NotAttempted(_), _) => [same, None],
             }

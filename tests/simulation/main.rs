@@ -78,6 +78,11 @@ fn the_promises_hold_when_a_token_is_revoked_during_a_failing_sign_in() {
 }
 
 #[test]
+fn the_promises_hold_when_a_row_is_refused_after_a_write_that_may_have_committed() {
+    simulate(6150);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in seeds(20).take(20) {
         assert!(simulate(seed) == simulate(seed), "seed {seed} ran in two ways");

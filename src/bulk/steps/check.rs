@@ -62,7 +62,11 @@ impl Task {
                 (Mode::Create, Finding::Stored(likeness, name)) => {
                     self.id_is_taken(row, likeness, &name, asked)
                 }
-                (Mode::Delete, Finding::Absent) => self.written(row, Some(Change::Deleted)),
+                // A query also misses a row that the user may not see.
+                (Mode::Delete, Finding::Absent) => match row.refusal.take() {
+                    Some(refusal) if refusal.is_missing_privilege() => row.give_up(&refusal),
+                    _ => self.written(row, None),
+                },
                 (Mode::Update, Finding::Stored(Likeness::Same, _)) => {
                     self.written(row, Some(Change::Updated))
                 }
@@ -159,14 +163,12 @@ impl Task {
             let left = Duration::from_secs((doubt.until - asked).as_secs() + 1);
             return next.add_after(self.back_off(doubt.checks).min(left), Step::Check, row);
         }
-        let is_unseen =
-            matches!(row.finding, Some(Finding::Hidden | Finding::Stored(Likeness::Plausible, _)));
         match row.refusal.take() {
             // The row that has taken the id may be ours, though the query cannot see it.
-            Some(refusal) if row.doubt.is_some() && (is_unseen || refusal.is_duplicate_id()) => {
+            Some(refusal) if row.doubt.is_some() && refusal.is_duplicate_id() => {
                 row.give_up(&refusal)
             }
-            Some(refusal) => self.rejected(row, refusal.into_refusal()),
+            Some(refusal) => self.refused(row, refusal, next),
             None => self.send_again(row, Duration::ZERO, next),
         }
     }

@@ -31,7 +31,7 @@ pub(super) struct Held {
     pub(super) doubt: Option<Doubt>,
     /// The server's refusal of the row, which stands unless a read finds the row.
     pub(super) refusal: Option<Error>,
-    /// What it was last read back as.
+    /// What it has been read back as, since the latest call that may have written it.
     pub(super) finding: Option<Finding>,
     /// The most rows that it may share a call with, itself included.
     pub(super) company: usize,
@@ -84,6 +84,7 @@ impl Held {
     pub(super) fn doubt(&mut self, error: &Error, until: Instant) {
         let until = self.doubt.as_ref().map_or(until, |earlier| earlier.until.max(until));
         self.doubt = Some(Doubt { error: error.clone(), until, checks: 0 });
+        self.finding = None;
     }
 
     pub(super) fn end(mut self, status: Status, change: Option<Change>) {

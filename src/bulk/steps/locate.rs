@@ -45,7 +45,9 @@ impl Task {
                     (row.write, row.refusal) = (Some(write), None);
                     next.add(Step::Send, row);
                 }
-                Err(error) if Trouble::of(&error) == Trouble::Refused => self.rejected(row, error),
+                Err(error) if Trouble::of(&error) == Trouble::Refused => {
+                    self.refused(row, error, &mut next)
+                }
                 Err(error) => self.read_failed(row, Step::Locate, &error, &mut next),
             }
         }

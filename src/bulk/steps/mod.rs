@@ -151,17 +151,24 @@ impl Task {
         if row.doubt.is_some() { self.written(row, None) } else { self.written_already(row) }
     }
 
+    /// For a refusal of the row's latest write, which says nothing of an earlier one that is in doubt.
+    fn refused(&self, mut row: Held, error: Error, next: &mut Next) {
+        match (&row.doubt, &row.finding) {
+            (Some(_), None) => {
+                row.refusal = Some(error);
+                next.add(Step::Check, row);
+            }
+            (Some(_), Some(Finding::Hidden | Finding::Stored(Likeness::Plausible, _))) => {
+                row.give_up(&error)
+            }
+            _ => self.rejected(row, error.into_refusal()),
+        }
+    }
+
     fn rejected(&self, row: Held, error: Error) {
         // A duplicate id is settled by a read, so it does not count against `*Multiple` calls.
         self.plan.pace.lock().row_ended(!error.is_duplicate_id());
-        let was_seen_unwritten =
-            matches!(row.finding, Some(Finding::Absent | Finding::Stored(Likeness::Differs, _)));
-        // A lost call may have written it, and so caused this refusal.
-        if row.losses > 0 && !was_seen_unwritten {
-            row.give_up(&error);
-        } else {
-            row.end(Status::Rejected(error), None);
-        }
+        row.end(Status::Rejected(error), None);
     }
 
     /// From about a second to about two minutes.

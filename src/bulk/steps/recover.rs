@@ -90,10 +90,9 @@ impl Task {
                 if error.kind() == ErrorKind::Unknown =>
             {
                 row.doubt(error, call.at);
-                row.refusal = Some(error.clone());
-                next.add(Step::Check, row);
+                self.refused(row, error.clone(), next);
             }
-            _ => self.rejected(row, error.clone()),
+            _ => self.refused(row, error.clone(), next),
         }
     }
 
@@ -125,9 +124,9 @@ impl Task {
     pub(super) fn guess_again(&self, mut row: Held, error: Error, next: &mut Next) {
         row.wrong_guesses += 1;
         match (row.identity.id, error.is_duplicate_key()) {
-            _ if row.wrong_guesses > MOST_WRONG_GUESSES => return self.rejected(row, error),
+            _ if row.wrong_guesses > MOST_WRONG_GUESSES => return self.refused(row, error, next),
             // Some other unique column clashes.
-            (Some(_), true) if !error.is_duplicate_id() => return self.rejected(row, error),
+            (Some(_), true) if !error.is_duplicate_id() => return self.refused(row, error, next),
             // The query was stale, and another could be too.
             (Some(_), exists) => {
                 let existing = if self.plan.replaces { Mode::Upsert } else { Mode::Update };
@@ -153,7 +152,7 @@ impl Task {
         let longest = self.plan.pace.lock().longest_call.max(call.took);
         let runs_on = if timed_out { RUNS_ON.1 } else { (3 * longest).clamp(RUNS_ON.0, RUNS_ON.1) };
         row.doubt(error, call.at + runs_on);
-        (row.losses, row.finding) = (row.losses + 1, None);
+        row.losses += 1;
         row.losses_alone += u32::from(call.rows == 1);
         if row.losses > 1 {
             row.company = call.rows.div_ceil(2);

@@ -53,14 +53,15 @@ impl Task {
             && !matches!(trouble, Trouble::Lost { .. } | Trouble::Fatal);
         let failed = failed_targets(error, rows.len()).filter(|_| is_partial);
         for (index, mut row) in rows.into_iter().enumerate() {
-            let listed = failed.as_ref().map(|failed| failed.get(&index));
-            // A row that was missing, there already or throttled cannot have been written.
-            if is_partial && !matches!(listed, Some(None | Some(Some(404 | 409 | 412 | 429)))) {
+            let listed = failed.as_ref().map(|failed| failed.contains(&index));
+            // A row that is listed as failed is not written, unless it failed after the write.
+            if is_partial && listed.is_none_or(|has_failed| has_failed && error.may_follow_write())
+            {
                 row.doubt(error, call.at);
             }
             match (listed, trouble) {
-                (Some(None), _) => self.confirmed(row, StatusCode::NO_CONTENT),
-                (Some(Some(_)), _) => next.add(Step::Isolate, row),
+                (Some(false), _) => self.confirmed(row, StatusCode::NO_CONTENT),
+                (Some(true), _) => next.add(Step::Isolate, row),
                 (None, Trouble::Refused | Trouble::TooLarge) if is_partial => {
                     next.add(self.settling_step(Step::Isolate), row)
                 }

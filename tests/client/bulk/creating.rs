@@ -27,8 +27,9 @@ fn deals() -> Table {
 #[tokio::test(start_paused = true)]
 async fn rows_that_share_a_source_key_are_not_merged() {
     let (emulator, client) = typed(&["a"]);
-    let name =
-        |n: usize| if n / 20 % 2 == 0 { format!("first {}", n % 20) } else { format!("other {n}") };
+    let name = |n: usize| {
+        if (n / 20).is_multiple_of(2) { format!("first {}", n % 20) } else { format!("other {n}") }
+    };
     let rows = (0..10_000).map(|n| Row::new(&json!({ "name": name(n) })).source_key(n % 20));
     let (outcomes, progress) = run(job(&client, Mode::Create), rows).await;
 
