@@ -1,6 +1,6 @@
 use super::{
     Client, Error, Options, exchange,
-    members::{members, text_of},
+    members::members,
     options,
     prepared::{NamedRow, NamedRows, Outcome, Prepared, Upsert},
     url::{self, Target},
@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::error::Category;
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 /// Turns what came back, a success or an error, into the result.
 pub(super) type Reader<T> = Box<dyn FnOnce(Outcome) -> Result<T, Error> + Send + Sync>;
@@ -210,7 +210,9 @@ impl Draft {
         *request.headers_mut() = options.headers;
         *request.extensions_mut() = options.extensions;
         if !request.body().is_empty() {
-            rows.own.iter().try_for_each(|own| check_key_is_kept(own, request.body()))?;
+            if let Some(own) = &rows.own {
+                keep_key(own, request.body_mut())?;
+            }
             let json = HeaderValue::from_static("application/json");
             request.headers_mut().entry(header::CONTENT_TYPE).or_insert(json);
         }
@@ -221,19 +223,23 @@ impl Draft {
     }
 }
 
-/// Dataverse drops a key's column from an update, and lets it override the key in a create.
-fn check_key_is_kept(row: &NamedRow, body: &[u8]) -> Result<(), Error> {
+/// Dataverse drops a key's column from an update, and lets it override the key in a create. So
+/// another value for it is refused, and a null, as a struct's `None` gives, is left out.
+fn keep_key(row: &NamedRow, body: &mut Bytes) -> Result<(), Error> {
     if row.key.columns().is_empty() {
         return Ok(());
     }
     let values = str::from_utf8(body).ok().and_then(members).unwrap_or_default();
-    for (column, _) in row.key.columns() {
-        if text_of(&values, column).is_some_and(|text| !row.key.agrees(column, &text)) {
-            return Err(Error::invalid(format!(
-                "the values give `{column}` another value than the key does; to change it, name \
-                 the row by its id"
-            )));
-        }
+    if let Some(column) = row.key.contradicted_by(&values) {
+        return Err(Error::invalid(format!(
+            "the values give `{column}` another value than the key does; to change it, name the \
+             row by its id"
+        )));
+    }
+    let (nulls, kept): (BTreeMap<_, _>, BTreeMap<_, _>) = (values.into_iter())
+        .partition(|(name, value)| value.get() == "null" && row.key.is_set_by(name));
+    if !nulls.is_empty() {
+        *body = serde_json::to_vec(&kept).map_err(Error::unwritable)?.into();
     }
     Ok(())
 }

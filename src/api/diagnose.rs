@@ -129,7 +129,7 @@ async fn check_rollback(
     match client.table(operation.entity_set(), options).await {
         Ok(table) if table.is_transactional() => error.confirm_rollback(),
         Ok(_) => error.set_unknown("its table has no transactions, so the row may be written"),
-        Err(_) => {}
+        Err(_) => error.set_unknown("its table may have no transactions, and could not be read"),
     }
 }
 

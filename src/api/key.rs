@@ -1,6 +1,12 @@
-use super::{Error, Literal, literal::Value, url};
+use super::{
+    Error, Literal,
+    literal::Value,
+    members::{BIND, Member, binding, text_of},
+    url,
+};
 use percent_encoding::percent_decode_str;
 use std::fmt::{self, Write};
+use time::{OffsetDateTime, UtcOffset, format_description::well_known::Rfc3339};
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 use uuid::Uuid;
 
@@ -123,6 +129,26 @@ impl Key {
         })
     }
 
+    /// Whether the member of a row with this name sets one of the key's columns.
+    pub(crate) fn is_set_by(&self, member: &str) -> bool {
+        self.columns.iter().any(|(column, _)| sets(member, column))
+    }
+
+    /// A column of the key to which `values` give another value. Null counts as no value.
+    pub(crate) fn contradicted_by(&self, values: &[Member<'_>]) -> Option<&str> {
+        let is_contradicted = |column: &&str| {
+            let mut urls = (values.iter().filter(|(name, _)| sets(name, column)))
+                .filter_map(|member| Some(binding(member)?.1));
+            let leads_elsewhere = |url: String| {
+                let id = Self::parse_reference(&url).and_then(|(_, key)| key.id());
+                id.is_none_or(|id| !self.agrees(column, &id.to_string()))
+            };
+            text_of(values, column).is_some_and(|text| !self.agrees(column, &text))
+                || urls.any(leads_elsewhere)
+        };
+        self.columns.iter().map(|(column, _)| &**column).find(is_contradicted)
+    }
+
     pub(crate) fn columns(&self) -> &[(String, Literal)] {
         &self.columns
     }
@@ -162,6 +188,12 @@ pub(super) fn logical_name(column: &str) -> &str {
     column.strip_prefix('_').and_then(|name| name.strip_suffix("_value")).unwrap_or(column)
 }
 
+/// A lookup column is set through its navigation property, which has the column's schema name.
+fn sets(member: &str, column: &str) -> bool {
+    let navigation = member.strip_suffix(BIND);
+    member == column || navigation.is_some_and(|n| n.eq_ignore_ascii_case(logical_name(column)))
+}
+
 /// Of the columns of an alternate key, each with its value.
 pub(super) fn fingerprint<'a>(values: impl Iterator<Item = (&'a str, &'a str)>) -> Fingerprint {
     let mut parts: Vec<_> =
@@ -170,8 +202,13 @@ pub(super) fn fingerprint<'a>(values: impl Iterator<Item = (&'a str, &'a str)>) 
     Uuid::new_v5(&Uuid::nil(), parts.concat().as_bytes())
 }
 
-/// The database ignores case and trailing spaces, and in most languages accents and width.
+/// The database ignores case and trailing spaces, and in most languages accents and width. It
+/// keeps a time in UTC, to the second.
 fn collate(text: &str) -> String {
+    let time = OffsetDateTime::parse(text, &Rfc3339).ok().and_then(|time| {
+        time.checked_to_offset(UtcOffset::UTC)?.replace_nanosecond(0).ok()?.format(&Rfc3339).ok()
+    });
+    let text = time.as_deref().unwrap_or(text);
     let letters = text.trim_end().nfkd().filter(|&c| !is_combining_mark(c));
     letters.flat_map(char::to_uppercase).collect()
 }

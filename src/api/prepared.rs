@@ -10,7 +10,7 @@ use crate::{
     odata::ROOT,
 };
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderMap, HeaderValue, Request, Response};
 use uuid::Uuid;
 
 pub(super) type Outcome = Result<Response<Bytes>, Error>;
@@ -80,6 +80,33 @@ impl Prepared {
         match classify::effect(&reply, self.expected) {
             Effect::Succeeded => Ok(response),
             effect => Err(Error::of_reply(&response, effect, self.is_write())),
+        }
+    }
+
+    /// Adds the headers of its batch. A preference can change what its success looks like.
+    pub(super) fn inherit(&mut self, headers: &HeaderMap) {
+        let by_head = |request: &Request<Bytes>| {
+            Expected::of(request.method(), request.uri().path(), request.headers())
+        };
+        let goes_by_head = self.expected == by_head(&self.request);
+        for (name, value) in headers {
+            let own = self.request.headers_mut();
+            if name != "prefer" {
+                own.entry(name).or_insert_with(|| value.clone());
+                continue;
+            }
+            // A create that returns its row does not return its id.
+            let suits = |preference: &&str| {
+                self.expected != Expected::NewRow || preference.trim() != "return=representation"
+            };
+            let preferences = value.to_str().unwrap_or_default().split(',').filter(suits);
+            let value = preferences.collect::<Vec<_>>().join(",").parse::<HeaderValue>();
+            if let Some(value) = value.ok().filter(|value| !value.is_empty()) {
+                own.append(name, value);
+            }
+        }
+        if goes_by_head {
+            self.expected = by_head(&self.request);
         }
     }
 

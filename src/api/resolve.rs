@@ -11,9 +11,9 @@ use super::{
     prepared::{NamedRow, Prepared, Upsert},
 };
 use bytes::Bytes;
-use http::{HeaderValue, Uri, header};
+use http::{HeaderValue, Method, Uri, header};
 use serde_json::value::{RawValue, to_raw_value};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use uuid::Uuid;
 
 /// What an upsert has been turned into.
@@ -55,19 +55,31 @@ pub(super) async fn resolve(
     }
     let rows: Vec<_> = keys.iter().map(|(table, key)| (&*table.entity_set, key)).collect();
     let found = find::locate(client, &rows, options).await;
+    let values: Vec<_> = operations.iter().map(Prepared::values).collect();
     for (((index, ..), (table, key)), found) in wanted.iter().zip(&keys).zip(&found) {
-        if matches!(found, Ok(None)) && !key.fits_url() {
-            check_is_not_created_by(&operations[..*index], table, key)?;
+        if let (Ok(found), false) = (found, key.fits_url()) {
+            let mut earlier = operations[..*index].iter().zip(&values);
+            if earlier.any(|(earlier, values)| may_move_key(earlier, values, table, key, found)) {
+                return Err(Error::invalid(
+                    "a batch cannot name a row by a key that no URL can hold after it has given or \
+                     taken that key; name the row by its id",
+                ));
+            }
         }
     }
 
-    // The rows that earlier upserts of the same batch create, by table and key.
-    let mut created = HashMap::new();
+    // The rows that earlier operations of the same batch create, by table and key, and delete.
+    let (mut created, mut deleted) = (HashMap::new(), HashSet::new());
     for (((index, row, is_own), (table, key)), found) in wanted.into_iter().zip(keys).zip(found) {
         let (operation, spelling) = (&mut operations[index], spelling(&table, &key));
-        let found =
-            found?.map(|Found { id, partition, .. }| table.address(id, partition.as_deref()));
-        let address = found.or_else(|| created.get(&spelling).cloned());
+        let found = found?.filter(|found| !deleted.contains(&found.id));
+        let address = (found.as_ref())
+            .map(|found| table.address(found.id, found.partition.as_deref()))
+            .or_else(|| created.get(&spelling).cloned());
+        if is_own && operation.request.method() == Method::DELETE {
+            created.remove(&spelling);
+            deleted.extend(found.map(|found| found.id));
+        }
         let named = row.stand_in.map_or(row.key, Key::from);
         if let Some(address) = &address {
             operation.rename(&named.to_path()?, &address.to_path()?)?;
@@ -108,24 +120,29 @@ async fn would_erase(
     Ok(upsert == Upsert::Merge && is_elastic)
 }
 
-/// Rows are found before their batch runs, so one that the batch itself gives its key is missed.
-fn check_is_not_created_by(earlier: &[Prepared], table: &Table, key: &Key) -> Result<(), Error> {
-    let gives_key = |operation: &Prepared| {
-        let values = operation.values();
-        let is_by_same_key = operation.rows.own.as_ref().is_some_and(|own| own.stand_in.is_some());
-        let mut given = key.columns().iter().filter_map(|(c, _)| Some((c, text_of(&values, c)?)));
-        !is_by_same_key
-            && given.clone().next().is_some()
-            && given.all(|(column, text)| key.agrees(column, &text))
+/// Whether `operation` may change which row has `key`. Rows are found before their batch runs, so
+/// `found` would then be out of date.
+fn may_move_key(
+    operation: &Prepared,
+    values: &[Member<'_>],
+    table: &Table,
+    key: &Key,
+    found: &Option<Found>,
+) -> bool {
+    let own = operation.rows.own.as_ref().map(|own| &own.key);
+    let has_same_columns = |own: &Key| {
+        own.id().is_none() && own.columns().iter().all(|(column, _)| key.is_set_by(column))
     };
-    let mut earlier = earlier.iter().filter(|operation| operation.entity_set() == table.entity_set);
-    if earlier.any(gives_key) {
-        return Err(Error::invalid(
-            "a batch cannot name a row that it creates by a key that no URL can hold; give the \
-             row an id, and name it by that",
-        ));
+    if own.is_some_and(has_same_columns) || operation.entity_set() != table.entity_set {
+        return false;
     }
-    Ok(())
+    let sets_key = values.iter().any(|(name, _)| key.is_set_by(name));
+    let gives_key = values.iter().any(|(name, value)| key.is_set_by(name) && value.get() != "null")
+        && key.contradicted_by(values).is_none();
+    let may_be_found_row = (own.zip(found.as_ref()))
+        .is_some_and(|(own, found)| own.id().is_none_or(|id| id == found.id));
+    let takes_key = operation.request.method() == Method::DELETE || sets_key && !gives_key;
+    if may_be_found_row { takes_key } else { gives_key }
 }
 
 fn spelling(table: &Table, key: &Key) -> (String, Option<Uuid>, BTreeMap<String, String>) {

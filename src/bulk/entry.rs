@@ -49,10 +49,12 @@ impl Entry {
     /// The values, without those that identify the row.
     pub(super) fn values(&self, plan: &Plan) -> Vec<Member<'_>> {
         let mut members = members(self.row.json().unwrap_or_default()).unwrap_or_default();
-        members.retain(|(name, _)| {
+        let key = &self.identity.key;
+        members.retain(|(name, value)| {
             !name.starts_with("@odata.")
                 && *name != plan.table.primary_id_attribute
-                && self.identity.key.columns().iter().all(|(column, _)| column != name)
+                && key.columns().iter().all(|(column, _)| column != name)
+                && !(value.get() == "null" && key.is_set_by(name))
         });
         members
     }
@@ -136,13 +138,13 @@ impl Identity {
 
 fn check(key: &Key, values: &[Member<'_>]) -> Result<(), Error> {
     key.check()?;
+    // The column is left out of the body, so another value in it would be lost.
+    if let Some(column) = key.contradicted_by(values) {
+        return Err(differs(column));
+    }
     let mut length = 0;
-    for (column, value) in key.columns() {
+    for (_, value) in key.columns() {
         length += value.to_plain()?.len();
-        // The column is left out of the body, so another value in it would be lost.
-        if text_of(values, column).is_some_and(|text| !key.agrees(column, &text)) {
-            return Err(differs(column));
-        }
     }
     if length > LONGEST_KEY {
         return Err(Error::invalid("the row's key is longer than Dataverse allows"));

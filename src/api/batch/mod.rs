@@ -97,7 +97,8 @@ impl Batch {
         }
     }
 
-    /// Runs the operations after one that fails. One that is throttled then runs after them.
+    /// Runs the operations after one that fails. One that is throttled or rolled back then runs
+    /// after them, unless one of them has written to its row.
     pub fn continue_on_error(self) -> Self {
         Self { continues: true, ..self }
     }
@@ -167,13 +168,8 @@ impl Batch {
         let own = privileged_in(&self.options.headers);
         let mut agreed = None;
         for operation in &mut self.operations {
-            let headers = operation.request.headers_mut();
-            for (name, value) in &self.options.headers {
-                if name == "prefer" || !headers.contains_key(name) {
-                    headers.append(name, value.clone());
-                }
-            }
-            let privileged = privileged_in(headers);
+            operation.inherit(&self.options.headers);
+            let privileged = privileged_in(operation.request.headers());
             let keeps_own = own.iter().all(|(name, value)| privileged.get(name) == Some(value));
             let has_two_callers = CALLER_HEADERS.iter().all(|name| privileged.contains_key(*name));
             if !keeps_own

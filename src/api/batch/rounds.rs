@@ -85,6 +85,7 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
             }
         }
 
+        drop_overtaken(batch, &mut again, &results);
         idle_rounds = if again.len() < sent { 0 } else { idle_rounds + 1 };
         slept += wait;
         if idle_rounds >= MOST_IDLE_ROUNDS || slept > longest_wait(&batch.options.extensions) {
@@ -96,6 +97,32 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
         entries = again;
     }
     Ok((results, first_took.unwrap_or_default()))
+}
+
+/// Keeps out of `again` each entry that would undo a later operation, which may have written its row.
+fn drop_overtaken(batch: &Batch, again: &mut Vec<Entry>, results: &[Outcome]) {
+    let row_written_by = |index: usize| {
+        let operation = &batch.operations[index];
+        let key = &operation.rows.own.as_ref().filter(|_| operation.is_write())?.key;
+        let mut columns: Vec<_> = key.columns().iter().map(|(column, _)| column).collect();
+        columns.sort();
+        Some((index, operation.entity_set(), columns, key.fingerprint()))
+    };
+    let may_have_run = |index: &usize| match &results[*index] {
+        Ok(_) => true,
+        Err(error) => error.kind() == ErrorKind::Unknown,
+    };
+    let first = again.first().map_or(results.len(), |entry| entry.operations.end);
+    let written: Vec<_> =
+        (first..results.len()).filter(may_have_run).filter_map(row_written_by).collect();
+    again.retain(|entry| {
+        !entry.operations.clone().filter_map(row_written_by).any(|(own, table, columns, row)| {
+            // Keys of different kinds may name the same row.
+            written.iter().any(|later| {
+                later.0 > own && later.1 == table && (later.2 != columns || later.3 == row)
+            })
+        })
+    });
 }
 
 async fn send(batch: &Batch, entries: &[Entry]) -> Result<Round, Error> {

@@ -24,8 +24,8 @@ use uuid::Uuid;
 /// The waits after this many failed reads, or failed writes in an outage, take about 20 minutes.
 pub(super) const MOST_OUTAGE_WAITS: u32 = 16;
 
-/// An elastic table's reads can lag its writes, so a row that may be there is looked for this many
-/// times more, over about half a minute.
+/// An elastic table's reads can lag its writes, so a row that may have been written is read this
+/// many times more, over about half a minute.
 const MOST_REREADS: u32 = 4;
 
 #[derive(Clone, PartialEq, Eq)]
@@ -44,7 +44,8 @@ impl Task {
         let asked = Instant::now();
         let findings =
             self.read_back(&rows).await.unwrap_or_else(|error| vec![Err(error); rows.len()]);
-        if plan.mode == Mode::Create && rows.iter().all(|row| row.doubt.is_none()) {
+        let may_be_stale = plan.table.is_elastic();
+        if plan.mode == Mode::Create && !may_be_stale && rows.iter().all(|r| r.doubt.is_none()) {
             let found = findings.iter().filter(|f| matches!(f, Ok(Finding::Stored(..)))).count();
             plan.pace.lock().is_resuming = 2 * found > findings.len() && found > 10;
         }
@@ -58,6 +59,18 @@ impl Task {
                 }
             };
             row.finding = Some(finding.clone());
+            // A stale read can show the row as an earlier write left it. Only a duplicate id proves
+            // that a row is there now.
+            let is_proven = match &finding {
+                Finding::Stored(..) => row.refusal.as_ref().is_some_and(Error::is_duplicate_id),
+                Finding::Absent => false,
+                Finding::Hidden => true,
+            };
+            if may_be_stale && !is_proven && row.rereads < MOST_REREADS {
+                row.rereads += 1;
+                next.add_after(self.back_off(row.rereads), Step::Check, row);
+                continue;
+            }
             match (plan.mode, finding) {
                 (Mode::Create, Finding::Stored(likeness, name)) => {
                     self.id_is_taken(row, likeness, &name, asked)
@@ -153,11 +166,6 @@ impl Task {
     }
 
     fn not_written(&self, mut row: Held, asked: Instant, next: &mut Next) {
-        let may_be_stale = self.plan.table.is_elastic() && row.finding != Some(Finding::Hidden);
-        if row.refusal.is_some() && may_be_stale && row.rereads < MOST_REREADS {
-            row.rereads += 1;
-            return next.add_after(self.back_off(row.rereads), Step::Check, row);
-        }
         if let Some(doubt) = row.doubt.as_mut().filter(|doubt| asked < doubt.until) {
             doubt.checks += 1;
             let left = Duration::from_secs((doubt.until - asked).as_secs() + 1);

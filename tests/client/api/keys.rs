@@ -106,3 +106,60 @@ async fn a_write_whose_query_fails_has_not_run() {
     let delete = client.delete("accounts", Key::new("accountnumber", "A/1")).optional();
     assert_eq!(delete.await.unwrap_err().kind(), ErrorKind::NotRun);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_null_for_a_keys_column_does_not_take_the_key_away() {
+    for number in ["A1", "A/1"] {
+        let (emulator, client) = typed(&["a"]);
+        for name in ["first", "second", "third"] {
+            let values = json!({ "accountnumber": null, "name": name });
+            client.upsert("accounts", Key::new("accountnumber", number), &values).await.unwrap();
+        }
+        assert_eq!(column(&emulator, "accounts", "accountnumber"), [number]);
+        assert_eq!(column(&emulator, "accounts", "name"), ["third"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lookup_in_a_key_is_neither_moved_nor_cleared_by_the_values() {
+    for code in ["A1", "A/1"] {
+        let (emulator, client) = typed(&["a"]);
+        add_invoices(&emulator);
+        let own = client.create("invoices", &json!({})).await.unwrap();
+        let other = client.create("invoices", &json!({})).await.unwrap();
+        let upsert = |invoice: Value| {
+            let key = Key::new("_invoice_value", own).and("code", code);
+            client.upsert("lines", key, &json!({ "Invoice@odata.bind": invoice }))
+        };
+        upsert(Value::Null).await.unwrap();
+        upsert(Value::Null).await.unwrap();
+        upsert(format!("invoices({own})").into()).await.unwrap();
+        let moved = upsert(format!("invoices({other})").into()).await;
+        assert_eq!(moved.unwrap_err().kind(), ErrorKind::Invalid);
+        assert_eq!(column(&emulator, "lines", "_invoice_value"), [own.to_string()]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_does_not_use_a_slash_key_for_the_row_that_has_lost_it() {
+    let (emulator, client) = typed(&["a"]);
+    let key = || Key::new("accountnumber", "A/1");
+    let old = json!({ "accountnumber": "A/1", "name": "old" });
+    let id = client.create("accounts", &old).await.unwrap();
+
+    let mut batch = client.batch();
+    batch.add(client.update("accounts", id, &json!({ "accountnumber": "ARCHIVED" })));
+    batch.add(client.upsert("accounts", key(), &json!({ "name": "new" })));
+    assert_eq!(batch.send().await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(column(&emulator, "accounts", "name"), ["old"]);
+
+    for (name, only_creates) in [("second", false), ("third", true)] {
+        let mut batch = client.batch();
+        batch.add(client.delete("accounts", key()));
+        let upsert = client.upsert("accounts", key(), &json!({ "name": name }));
+        batch.add(if only_creates { upsert.create_only() } else { upsert });
+        assert_eq!(batch.send().await.unwrap().errors().count(), 0);
+        assert_eq!(column(&emulator, "accounts", "name"), [name]);
+        assert_eq!(column(&emulator, "accounts", "accountnumber"), ["A/1"]);
+    }
+}

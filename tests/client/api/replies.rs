@@ -192,3 +192,29 @@ async fn a_batchs_preference_is_joined_with_its_operations() {
         Some(r#"return=representation, odata.include-annotations="*""#)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_was_rolled_back_does_not_undo_a_later_one_of_its_batch() {
+    let (emulator, client) = typed(&["a"]);
+    let id = client.create("accounts", &json!({})).await.unwrap();
+    emulator.inject(Fault::deadlock().in_batch().when(says("first")));
+    let mut batch = client.batch().continue_on_error();
+    let first = batch.add(client.update("accounts", id, &json!({ "name": "first" })));
+    batch.add(client.update("accounts", id, &json!({ "name": "second" })));
+
+    assert_eq!(batch.send().await.unwrap().get(first).unwrap_err().kind(), ErrorKind::Refused);
+    assert_eq!(column(&emulator, "accounts", "name"), ["second"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_asks_for_its_rows_back_reports_its_writes_as_done() {
+    let (_emulator, client) = typed(&["a"]);
+    let id = client.create("accounts", &json!({})).await.unwrap();
+    let mut batch = client.batch().prefer("return=representation");
+    let update = batch.add(client.update("accounts", id, &json!({ "name": "changed" })));
+    let create = batch.add(client.create("accounts", &json!({ "name": "new" })));
+
+    let results = batch.send().await.unwrap();
+    results.get(update).unwrap();
+    assert_ne!(results.get(create).unwrap(), id);
+}

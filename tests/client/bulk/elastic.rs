@@ -106,3 +106,19 @@ async fn a_plug_ins_error_rejects_a_row_only_if_the_row_was_not_kept() {
         assert_eq!(column(&emulator, "logs", "a"), ["kept"]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stale_read_is_no_proof_of_a_write() {
+    let [.., (emulator, client, other)] = sites();
+    write(&client, Mode::Create, 50, json!({ "a": "open" })).await;
+    tokio::time::sleep(secs(60)).await;
+    write(&client, Mode::Delete, 50, json!({})).await;
+    emulator.inject(Fault::reset().when(is_write));
+    assert_eq!(write(&other, Mode::Create, 50, json!({ "a": "open" })).await.written, 50);
+    assert_eq!(emulator.rows("logs").len(), 50);
+
+    tokio::time::sleep(secs(60)).await;
+    write(&client, Mode::Update, 1, json!({ "a": "closed" })).await;
+    emulator.inject(Fault::error(400, "0x80040265", "No").in_batch().always().when(says("open")));
+    assert_eq!(write(&other, Mode::Update, 1, json!({ "a": "open" })).await.rejected, 1);
+}
