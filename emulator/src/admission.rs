@@ -136,6 +136,10 @@ impl World {
         self.record(visit.for_token).update(visit.number, |call| call.status = Some(status));
     }
 
+    pub(crate) fn note_time_taken(&mut self, visit: &Visit, took: Duration) {
+        self.record(visit.for_token).update(visit.number, |call| call.took = took);
+    }
+
     fn record(&mut self, for_token: bool) -> &mut Record {
         if for_token { &mut self.token_requests } else { &mut self.calls }
     }

@@ -19,6 +19,8 @@ pub struct Call {
     pub body: Bytes,
     /// When it arrived, counted from when the emulator was made.
     pub arrived: Duration,
+    /// How long the server worked on it, its wait for a slot included. Zero until that has ended.
+    pub took: Duration,
     /// The web server that it landed on.
     pub server: usize,
     /// Whether it has run against the tables.
@@ -43,6 +45,7 @@ impl Call {
             headers,
             body,
             arrived: Duration::ZERO,
+            took: Duration::ZERO,
             server: 0,
             executed: false,
             refused: None,

@@ -96,6 +96,7 @@ impl Emulator {
             _ if after_commit => Some(self.serve(&mut visit).await),
             _ => None,
         };
+        self.world().note_time_taken(&visit, visit.now - (sent + one_way));
         let cut_off = matches!(effect, Effect::CutOff);
         match effect {
             Effect::None | Effect::CutOff => {}

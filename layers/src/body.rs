@@ -1,4 +1,7 @@
-use crate::{Error, admission::Claim};
+use crate::{
+    Error, ErrorKind,
+    clock::{Alarm, after},
+};
 use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
@@ -9,7 +12,9 @@ use std::{
     fmt, mem,
     pin::Pin,
     task::{Context, Poll, Waker, ready},
+    time::Duration,
 };
+use tokio::time::Instant;
 use tower::BoxError;
 
 /// The body type of layers that replay requests or peek at responses: a buffered prefix, then
@@ -36,7 +41,37 @@ struct Rest {
     met: Option<Result<HeaderMap, Error>>,
     /// The mutex makes `Body` `Sync`, as reqwest requires. Polling does not lock it.
     stream: Option<Mutex<UnsyncBoxBody<Bytes, BoxError>>>,
-    slot: Option<Claim>,
+    slot: Option<Box<dyn HeldSlot>>,
+    timeouts: Option<Timeouts>,
+}
+
+/// A slot that a response body keeps until it is dropped.
+pub(crate) trait HeldSlot: Send + Sync {
+    /// The body has moved.
+    fn renew(&self);
+}
+
+struct Timeouts {
+    idle: Duration,
+    deadline: Option<Instant>,
+    /// When the reader began to wait for the next frame.
+    waiting_since: Option<Instant>,
+    alarm: Alarm,
+}
+
+impl Timeouts {
+    fn poll_expired(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
+        let idle_at = after(*self.waiting_since.get_or_insert_with(Instant::now), self.idle);
+        let deadline = self.deadline.filter(|&deadline| deadline < idle_at);
+        ready!(self.alarm.poll(deadline.unwrap_or(idle_at), cx));
+        Poll::Ready(match deadline {
+            Some(_) => Error::past_deadline(crate::Delivery::Unknown),
+            None => {
+                let message = format!("the body stood still for {:?}", self.idle);
+                Error::unknown(ErrorKind::TimedOut, message)
+            }
+        })
+    }
 }
 
 impl Body {
@@ -122,9 +157,12 @@ impl Body {
         }
     }
 
-    /// Ends the body after its prefix.
-    pub(crate) fn cut_short(&mut self, error: Error) {
-        self.end_with(Err(error));
+    /// Has reading fail if it waits for `idle`, or past `deadline`.
+    pub(crate) fn set_timeouts(&mut self, idle: Duration, deadline: Option<Instant>) {
+        if let Some(rest) = &mut self.rest {
+            let alarm = Alarm::default();
+            rest.timeouts = Some(Timeouts { idle, deadline, waiting_since: None, alarm });
+        }
     }
 
     /// Whether some of the body has yet to be read from its source.
@@ -140,10 +178,8 @@ impl Body {
 
     /// Puts bytes that were read from this body back in front of it.
     pub(crate) fn unread(&mut self, bytes: Bytes) {
-        self.prefix = match self.prefix.is_empty() {
-            true => bytes,
-            false => [bytes, mem::take(&mut self.prefix)].concat().into(),
-        };
+        let rest = mem::take(&mut self.prefix);
+        self.prefix = if rest.is_empty() { bytes } else { [bytes, rest].concat().into() };
     }
 
     fn end_with(&mut self, end: Result<HeaderMap, Error>) {
@@ -153,8 +189,8 @@ impl Body {
     }
 
     /// Keeps `slot` taken until the body ends or is dropped.
-    pub(crate) fn hold(&mut self, slot: Claim) {
-        self.rest_mut().slot = Some(slot);
+    pub(crate) fn hold(&mut self, slot: impl HeldSlot + 'static) {
+        self.rest_mut().slot = Some(Box::new(slot));
     }
 
     /// A copy, if the whole body is in memory.
@@ -187,11 +223,7 @@ impl http_body::Body for Body {
         let Some(rest) = &mut self.rest else {
             return Poll::Ready(None);
         };
-        let frame = match &mut rest.stream {
-            Some(stream) => ready!(Pin::new(stream.get_mut()).poll_frame(cx))
-                .map(|frame| frame.map_err(Error::from_body)),
-            None => rest.met.take().map(|met| met.map(Frame::trailers)),
-        };
+        let frame = ready!(rest.poll_frame(cx));
         if !matches!(frame, Some(Ok(_))) || rest.is_over() {
             self.rest = None;
         }
@@ -221,6 +253,26 @@ impl http_body::Body for Body {
 }
 
 impl Rest {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        use http_body::Body as _;
+        let Some(stream) = &mut self.stream else {
+            return Poll::Ready(self.met.take().map(|met| met.map(Frame::trailers)));
+        };
+        let poll = Pin::new(stream.get_mut()).poll_frame(cx);
+        match (&poll, &mut self.timeouts) {
+            (Poll::Pending, Some(timeouts)) => {
+                return timeouts.poll_expired(cx).map(|e| Some(Err(e)));
+            }
+            (Poll::Ready(_), Some(timeouts)) => timeouts.waiting_since = None,
+            (_, None) => {}
+        }
+        let frame = ready!(poll);
+        if let Some(slot) = &self.slot {
+            slot.renew();
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(Error::from_body)))
+    }
+
     fn is_over(&self) -> bool {
         use http_body::Body as _;
         self.met.is_none() && (self.stream.as_ref()).is_none_or(|body| body.lock().is_end_stream())

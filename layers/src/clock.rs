@@ -1,10 +1,14 @@
 //! Arithmetic on time.
 
-use std::time::Duration;
-use tokio::time::Instant;
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+use tokio::time::{Instant, Sleep, sleep_until};
 
 /// Stands in for any longer duration, as it does in tokio's own timers.
-const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
+pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
 
 pub(crate) fn after(start: Instant, delay: Duration) -> Instant {
     start + delay.min(FOREVER)
@@ -25,28 +29,17 @@ pub(crate) fn smooth(average: &mut Option<f64>, latency: f64) {
     *average = Some(average.map_or(latency, |mean| mean + (latency - mean) / 8.0));
 }
 
-/// A delay that doubles with each repeat, with jitter that never takes it below `first`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Backoff {
-    first: Duration,
-    longest: Duration,
-}
+/// A timer that costs nothing until a future has to wait.
+#[derive(Debug, Default)]
+pub(crate) struct Alarm(Option<Pin<Box<Sleep>>>);
 
-impl Backoff {
-    /// For a throttle that came without a usable `Retry-After`.
-    pub(crate) const THROTTLE: Self = Self::new(Duration::from_secs(1), Duration::from_secs(60));
-    /// For an identity that keeps failing.
-    pub(crate) const COOLDOWN: Self = Self::new(Duration::from_secs(1), Duration::from_secs(30));
-
-    pub(crate) const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest }
-    }
-
-    pub(crate) fn delay(self, repeats: u32) -> Duration {
-        const JITTER: f64 = 1.25;
-        let (first, longest) = (self.first.min(FOREVER), self.longest.min(FOREVER));
-        let doubled = first.saturating_mul(2u32.saturating_pow(repeats));
-        let base = doubled.min(longest.div_f64(JITTER)).max(first);
-        base.mul_f64(1.0 + fastrand::f64() * (JITTER - 1.0)).min(longest)
+impl Alarm {
+    /// Resolves at `at`, which may differ from one poll to the next.
+    pub(crate) fn poll(&mut self, at: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        let sleep = self.0.get_or_insert_with(|| Box::pin(sleep_until(at)));
+        if sleep.deadline() != at {
+            sleep.as_mut().reset(at);
+        }
+        sleep.as_mut().poll(cx)
     }
 }

@@ -1,4 +1,5 @@
-use crate::{Receipt, classify, pool::PoolSnapshot};
+use crate::{Receipt, snapshot::PoolSnapshot};
+use http::Response;
 use std::{borrow::Cow, error::Error as StdError, fmt, io, sync::Arc, time::Duration};
 use tokio::time::Instant;
 use tower::BoxError;
@@ -33,7 +34,8 @@ pub enum Delivery {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// No identity could take the request within its [`WaitLimit`](crate::WaitLimit).
+    /// No identity could take the request within its [`WaitLimit`](crate::WaitLimit), or a gate or a
+    /// load-shedding layer refused it.
     Busy,
     /// Too many requests were waiting already.
     QueueFull,
@@ -51,7 +53,8 @@ pub enum ErrorKind {
     Connect,
     /// The inner service failed.
     Transport,
-    /// The attempt outlasted its timeout.
+    /// The attempt outlasted its timeout, the call its [`Deadline`](crate::Deadline), or a response
+    /// body stood still for too long.
     TimedOut,
     /// A body could not be read.
     Body,
@@ -115,6 +118,14 @@ impl Error {
         Self::not_sent(ErrorKind::Misconfigured, fix)
     }
 
+    pub(crate) fn shut_down() -> Self {
+        Self::not_sent(ErrorKind::ShutDown, "the pool is shut down")
+    }
+
+    pub(crate) fn past_deadline(delivery: Delivery) -> Self {
+        Self::new(ErrorKind::TimedOut, delivery, "the call's deadline has passed".into())
+    }
+
     pub(crate) fn from_inner(error: impl Into<BoxError>) -> Self {
         Self::from(error.into())
     }
@@ -157,6 +168,11 @@ impl Error {
         self
     }
 
+    pub(crate) fn with_message(mut self, message: &'static str) -> Self {
+        self.0.message = message.into();
+        self
+    }
+
     pub(crate) fn with_pool(mut self, pool: Arc<PoolSnapshot>, retry_at: Option<Instant>) -> Self {
         self.0.pool = Some(pool);
         self.0.retry_at = retry_at.or(self.0.retry_at);
@@ -173,13 +189,28 @@ impl Error {
     }
 }
 
+impl Receipt {
+    /// The receipt of `result`, which gets one if it has none.
+    pub(crate) fn of<B>(result: &mut Result<Response<B>, Error>) -> &mut Self {
+        match result {
+            Ok(response) => {
+                response.extensions_mut().get_or_insert_with(|| Self { attempts: 1, ..Self::new() })
+            }
+            Err(error) => error.receipt_mut(),
+        }
+    }
+}
+
 /// An `Error` in the box comes out as it went in. Any other error leaves the outcome unknown,
-/// unless it shows that no connection was made.
+/// unless it shows that no connection was made, or is that of tower's `LoadShed`.
 impl From<BoxError> for Error {
     fn from(error: BoxError) -> Self {
         match error.downcast::<Self>() {
             Ok(ours) => *ours,
-            Err(other) if classify::is_connect_error(&*other) => Self::connect(other),
+            Err(other) if is_connect_error(&*other) => Self::connect(other),
+            Err(other) if other.is::<tower::load_shed::error::Overloaded>() => {
+                Self::not_sent(ErrorKind::Busy, "a layer shed it under load").caused_by(other)
+            }
             Err(other) if chain(&*other).any(is_timeout) => {
                 Self::unknown(ErrorKind::TimedOut, "the transport timed out").caused_by(other)
             }
@@ -239,6 +270,17 @@ impl ErrorKind {
     }
 }
 
+/// Only the error itself counts: one in its chain may be from some other call that a layer made.
+/// Other I/O errors, such as "host unreachable", can also end a connection that carried a request.
+fn is_connect_error(error: &(dyn StdError + 'static)) -> bool {
+    #[cfg(feature = "hyper")]
+    if let Some(error) = error.downcast_ref::<hyper_util::client::legacy::Error>() {
+        return error.is_connect();
+    }
+    (error.downcast_ref::<io::Error>())
+        .is_some_and(|e| e.kind() == io::ErrorKind::ConnectionRefused)
+}
+
 fn is_timeout(error: &(dyn StdError + 'static)) -> bool {
     error.is::<tower::timeout::error::Elapsed>()
         || error.is::<tokio::time::error::Elapsed>()
@@ -260,9 +302,10 @@ fn plain_cause(error: &(dyn StdError + 'static)) -> Option<String> {
 /// The outer errors of a chain can hold the URL, and with it a row id.
 fn root_cause(error: &(dyn StdError + 'static)) -> String {
     let cause = chain(error).last().unwrap_or(error).to_string();
-    match cause.contains("UnknownIssuer") {
-        true => cause + "; name the certificate of its authority in SSL_CERT_FILE",
-        false => cause,
+    if cause.contains("UnknownIssuer") {
+        cause + "; name the certificate of its authority in SSL_CERT_FILE"
+    } else {
+        cause
     }
 }
 

@@ -1,7 +1,9 @@
 //! What a caller can say about one request, by putting a value in its extensions.
 
+use crate::clock::after;
 use smol_str::SmolStr;
 use std::{borrow::Cow, fmt, hash::Hash, sync::Arc, time::Duration};
+use tokio::time::Instant;
 
 /// How urgent a request is. A request without one is `Normal`.
 ///
@@ -64,6 +66,11 @@ impl WaitLimit {
         }
     }
 
+    pub(crate) fn duration(self) -> Duration {
+        let (Self::Total(limit) | Self::WithoutProgress(limit)) = self;
+        limit
+    }
+
     /// The limit that holds for a request with these extensions, when its stack sets none.
     #[doc(hidden)]
     pub fn of(extensions: &http::Extensions) -> Self {
@@ -72,17 +79,69 @@ impl WaitLimit {
     }
 }
 
+/// When the whole call must have ended: its waits, its attempts and the reading of its response.
+///
+/// A call that is past it fails with [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut), or with
+/// `Busy` if it is still in the queue. An attempt that was sent runs on, and keeps its slot.
+///
+/// Without one, an [`Interactive`](Priority::Interactive) call has its [`WaitLimit`] plus 30 seconds
+/// to get a response, which makes a minute. Other calls have no deadline.
+///
+/// ```
+/// # use {dataverse_tower_layers::Deadline, std::time::Duration};
+/// let request = http::Request::get("/api/data/v9.2/accounts")
+///     .extension(Deadline::after(Duration::from_secs(5)))
+///     .body(());
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Deadline(Instant);
+
+impl Deadline {
+    /// This long from now.
+    pub fn after(time: Duration) -> Self {
+        Self(after(Instant::now(), time))
+    }
+
+    /// At this time, on tokio's clock.
+    pub fn at(instant: Instant) -> Self {
+        Self(instant)
+    }
+
+    /// The time.
+    pub fn instant(&self) -> Instant {
+        self.0
+    }
+}
+
+/// How long each attempt of this request may take to get a response, in place of the balancer's
+/// [setting](crate::balance::IdentityBalancerBuilder::attempt_timeout). A solution import needs a
+/// long one. It also replaces the 30 seconds in an interactive call's default [`Deadline`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttemptTimeout(pub Duration);
+
 /// Marks a write as safe to repeat, so that it is replayed after a failure whose outcome is
 /// unknown, as `GET` and `HEAD` are.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Idempotent;
 
-/// Keeps the request's slot until its response body ends or is dropped.
+/// Keeps the request's slot until its response body ends, is dropped, or has not been read for as
+/// long as the attempt timeout.
 ///
 /// Only for callers that always read the body straight away: unread responses that hold every
-/// slot would block the requests behind them.
+/// slot would block the requests behind them. [`ReadBody`] has no such risk.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HoldSlot;
+
+/// Has the response body read into memory as part of the attempt, so that the slot is kept for
+/// exactly as long as the server is sending. Past 256 MiB it acts as [`HoldSlot`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ReadBody;
+
+/// Says that the transport makes progress only while the caller polls, as under reqwest's
+/// middleware, so that the attempt cannot be moved to a task.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct CallerDriven;
 
 /// Calls a function each time the request is admitted, in the task that is about to send it.
 ///

@@ -31,9 +31,10 @@ impl<T> Clone for Handle<T> {
     #[inline]
     fn clone(&self) -> Self {
         let generation = self.generation.wrapping_add(1);
-        let counted = match generation == Self::DETACHES_AT {
-            true => Arc::new(Arc::clone(&*self.counted)),
-            false => self.counted.clone(),
+        let counted = if generation == Self::DETACHES_AT {
+            Arc::new(Arc::clone(&*self.counted))
+        } else {
+            self.counted.clone()
         };
         Self { counted, generation }
     }

@@ -7,10 +7,10 @@ use std::sync::Arc;
 /// Put a clone in each request. The first one that the server does not refuse settles the
 /// identity. A lease holds no slot between calls.
 #[derive(Clone, Debug, Default)]
-pub struct Lease(Arc<Mutex<Tenure>>);
+pub struct Lease(Arc<Mutex<LeaseState>>);
 
 #[derive(Debug, Default)]
-struct Tenure {
+struct LeaseState {
     identity: Option<SmolStr>,
     attempts_in_flight: usize,
     settled: bool,
@@ -32,19 +32,19 @@ impl Lease {
     }
 
     pub(crate) fn begin_attempt(&self, identity: &SmolStr) {
-        let mut tenure = self.0.lock();
-        tenure.identity.get_or_insert_with(|| identity.clone());
-        tenure.attempts_in_flight += 1;
+        let mut state = self.0.lock();
+        state.identity.get_or_insert_with(|| identity.clone());
+        state.attempts_in_flight += 1;
     }
 
     /// Returns whether the lease has lost its identity.
     pub(crate) fn end_attempt(&self, may_have_run: bool) -> bool {
-        let mut tenure = self.0.lock();
-        tenure.attempts_in_flight = tenure.attempts_in_flight.saturating_sub(1);
-        tenure.settled |= may_have_run;
-        if !tenure.settled && tenure.attempts_in_flight == 0 {
-            tenure.identity = None;
+        let mut state = self.0.lock();
+        state.attempts_in_flight = state.attempts_in_flight.saturating_sub(1);
+        state.settled |= may_have_run;
+        if !state.settled && state.attempts_in_flight == 0 {
+            state.identity = None;
         }
-        tenure.identity.is_none()
+        state.identity.is_none()
     }
 }

@@ -14,6 +14,7 @@
 //! | [`ConcurrencyLimitLayer`] | calls in flight per identity |
 //! | [`BudgetLayer`] | requests and execution time per five minutes |
 //! | [`SharedBudgetLayer`] | the limit, pauses and budgets across processes |
+//! | [`GateLayer`] | a rule of your own |
 //! | [`BearerAuthLayer`] | tokens |
 //! | [`StripAffinityLayer`] | spreads requests over the web servers |
 //!
@@ -32,6 +33,7 @@ pub mod batch;
 pub mod breaker;
 pub mod budget;
 pub mod classify;
+pub mod gate;
 pub mod limit;
 #[cfg(feature = "metrics")]
 pub mod metrics;
@@ -39,40 +41,52 @@ pub mod pool;
 pub mod request_id;
 pub mod retry;
 pub mod shared;
+pub mod testing;
 
 mod admission;
+mod backoff;
 mod body;
 mod clock;
+mod credentials;
 mod environment;
 mod error;
 mod extensions;
 mod handle;
 mod lease;
+// Its public path is `batch::multipart`.
+#[doc(hidden)]
+pub mod multipart;
 mod observe;
 mod origin;
 mod receipt;
+mod retry_budget;
+mod send_watch;
+mod snapshot;
 mod transport;
+mod verdict;
 
 #[cfg(feature = "metrics")]
 #[doc(inline)]
 pub use metrics::MetricsLayer;
+#[doc(inline)]
 pub use {
-    admission::{GateFuture, Ticket},
+    affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
+    batch::BatchLayer, breaker::CircuitBreakerLayer, budget::BudgetLayer, gate::GateLayer,
+    limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
+    retry::ThrottleRetryLayer, shared::SharedBudgetLayer,
+};
+pub use {
+    backoff::Backoff,
     body::Body,
     environment::Environment,
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        FairnessKey, HoldSlot, Idempotent, OnAdmit, Operation, Pinned, Priority, WaitLimit,
+        AttemptTimeout, CallerDriven, Deadline, FairnessKey, HoldSlot, Idempotent, OnAdmit,
+        Operation, Pinned, Priority, ReadBody, WaitLimit,
     },
+    gate::{GateFuture, Ticket},
     lease::Lease,
     origin::Origin,
     receipt::Receipt,
     transport::Transport,
-};
-#[doc(inline)]
-pub use {
-    affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
-    batch::BatchLayer, breaker::CircuitBreakerLayer, budget::BudgetLayer,
-    limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
-    retry::ThrottleRetryLayer, shared::SharedBudgetLayer,
 };

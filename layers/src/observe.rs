@@ -1,6 +1,6 @@
 //! How the metrics layer, at the top of a stack, hears of the attempts made below it.
 
-use crate::{Pool, classify::Verdict};
+use crate::{Pool, verdict::Verdict};
 use std::{sync::Arc, time::Duration};
 
 /// A request extension.

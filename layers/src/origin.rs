@@ -56,10 +56,7 @@ fn normalize(scheme: &Scheme, authority: &Authority) -> Option<Authority> {
         port => port.strip_prefix(':')?.parse::<u16>().ok()?,
     };
     let host = host.to_ascii_lowercase();
-    match port == default_port {
-        true => host.parse().ok(),
-        false => format!("{host}:{port}").parse().ok(),
-    }
+    if port == default_port { host.parse().ok() } else { format!("{host}:{port}").parse().ok() }
 }
 
 impl std::str::FromStr for Origin {

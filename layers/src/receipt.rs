@@ -1,9 +1,12 @@
-use crate::{Error, Pool, WaitLimit, admission::CallId, classify::Verdict};
-use http::{HeaderValue, Response};
+use crate::verdict::Verdict;
+use http::{HeaderName, HeaderValue};
 use smol_str::SmolStr;
-use std::{fmt, time::Duration};
+use std::{any::Any, fmt, sync::Arc, time::Duration};
 
-/// How a call was served. It is in the extensions of every response, and in [`Error::receipt`].
+pub(crate) static REQUEST_ID: HeaderName = HeaderName::from_static("x-ms-client-request-id");
+
+/// How a call was served. It is in the extensions of every response, and in
+/// [`Error::receipt`](crate::Error::receipt).
 ///
 /// ```
 /// # use dataverse_tower_layers::Receipt;
@@ -20,7 +23,9 @@ pub struct Receipt {
     pub(crate) ids: Option<Box<Ids>>,
     /// Set by whoever classified the reply, so that nobody does it twice.
     pub(crate) verdict: Option<Verdict>,
-    pub(crate) setback: Option<Box<Setback>>,
+    /// The `RetryContext` of an attempt that a pool admitted, and that was not answered.
+    pub(crate) retry_context: Option<Arc<dyn Any + Send + Sync>>,
+    pub(crate) not_replayed_because: Option<Arc<str>>,
     /// An earlier attempt may have run.
     pub(crate) is_repeat: bool,
 }
@@ -29,20 +34,6 @@ pub struct Receipt {
 pub(crate) struct Ids {
     pub(crate) request: HeaderValue,
     pub(crate) session: HeaderValue,
-}
-
-/// What the admitter tells the retry layer about an attempt that was not answered.
-#[derive(Clone)]
-pub(crate) struct Setback {
-    pub(crate) pool: Pool,
-    pub(crate) call: CallId,
-    pub(crate) wait_limit: WaitLimit,
-    /// The pool has never had an answer, so its settings may be wrong.
-    pub(crate) unproven: bool,
-    /// It was the batch that failed, and the retry budget has paid for replaying its parts.
-    pub(crate) lost_with_batch: bool,
-    /// Why the next attempt was not admitted.
-    pub(crate) refusal: Option<String>,
 }
 
 impl Receipt {
@@ -70,14 +61,14 @@ impl Receipt {
     /// For a refusal that would have been replayed, why that could not be done: for example, that
     /// the secret has expired and no new token can be had.
     pub fn not_replayed_because(&self) -> Option<&str> {
-        self.setback.as_ref()?.refusal.as_deref()
+        self.not_replayed_because.as_deref()
     }
 
     /// Whether the reply, or a part of it, made the pool pause the identity.
     #[doc(hidden)]
     pub fn has_paused(&self) -> bool {
         let pauses = matches!(self.verdict, Some(Verdict::Throttled(t)) if t.pauses_identity());
-        pauses && self.setback.is_some()
+        pauses && self.retry_context.is_some()
     }
 
     /// The `x-ms-client-request-id` of every attempt, which Microsoft support asks for.
@@ -97,18 +88,9 @@ impl Receipt {
             waited: Duration::ZERO,
             ids: None,
             verdict: None,
-            setback: None,
+            retry_context: None,
+            not_replayed_because: None,
             is_repeat: false,
-        }
-    }
-
-    /// The receipt of `result`, which gets one if it has none.
-    pub(crate) fn of<B>(result: &mut Result<Response<B>, Error>) -> &mut Self {
-        match result {
-            Ok(response) => {
-                response.extensions_mut().get_or_insert_with(|| Self { attempts: 1, ..Self::new() })
-            }
-            Err(error) => error.receipt_mut(),
         }
     }
 }

@@ -28,7 +28,11 @@
 //! # Ok(()) }
 //! ```
 
-use crate::{Error, Receipt, receipt::Ids};
+use crate::{
+    Error, Receipt,
+    receipt::{Ids, REQUEST_ID},
+    send_watch::InnerErrors,
+};
 use http::{HeaderName, HeaderValue, Request, Response};
 use pin_project_lite::pin_project;
 use std::{
@@ -38,7 +42,6 @@ use std::{
 use tower::{BoxError, Layer, Service};
 use uuid::Uuid;
 
-pub(crate) static REQUEST_ID: HeaderName = HeaderName::from_static("x-ms-client-request-id");
 static SESSION_ID: HeaderName = HeaderName::from_static("x-ms-client-session-id");
 
 /// Applies [`RequestId`]. See the [module docs](self).
@@ -78,7 +81,7 @@ pub struct RequestId<S> {
 impl<S, B, ResBody> Service<Request<B>> for RequestId<S>
 where
     S: Service<Request<B>, Response = Response<ResBody>>,
-    S::Error: Into<BoxError>,
+    S::Error: Into<BoxError> + 'static,
 {
     type Response = Response<ResBody>;
     type Error = Error;
@@ -94,7 +97,8 @@ where
             request: headers.entry(&REQUEST_ID).or_insert_with(new_id).clone(),
             session: headers.entry(&SESSION_ID).or_insert_with(|| self.session.clone()).clone(),
         };
-        ResponseFuture { response: self.inner.call(request), ids: Some(Box::new(ids)) }
+        let errors = InnerErrors::watch::<S::Error>(request.extensions_mut());
+        ResponseFuture { response: self.inner.call(request), ids: Some(Box::new(ids)), errors }
     }
 }
 
@@ -105,6 +109,7 @@ pin_project! {
         #[pin]
         response: F,
         ids: Option<Box<Ids>>,
+        errors: InnerErrors,
     }
 }
 
@@ -117,7 +122,7 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let mut result = ready!(this.response.poll(cx)).map_err(Error::from_inner);
+        let mut result = ready!(this.response.poll(cx)).map_err(|error| this.errors.convert(error));
         Receipt::of(&mut result).ids = this.ids.take();
         Poll::Ready(result)
     }

@@ -1,4 +1,4 @@
-use crate::{Body, Error};
+use crate::{Body, Error, send_watch::InnerErrors};
 use bytes::Bytes;
 use http::{Request, Response};
 use std::{
@@ -32,33 +32,24 @@ impl Transport {
         Self(Arc::new(move |request| exchange(service.clone(), request)))
     }
 
-    /// For a service that is not `Sync`.
-    pub(crate) fn from_unsync<S, B>(service: S) -> Self
-    where
-        S: Service<Request<Body>, Response = Response<B>> + Clone + Send + 'static,
-        S::Future: Send,
-        S::Error: Into<BoxError>,
-        B: http_body::Body<Data = Bytes> + Send + 'static,
-        B::Error: Into<BoxError>,
-    {
-        let service = parking_lot::Mutex::new(service);
-        Self(Arc::new(move |request| exchange(service.lock().clone(), request)))
-    }
-
     /// Calls the service.
     pub fn send(&self, request: Request<Body>) -> <Self as Service<Request<Body>>>::Future {
         (self.0)(request)
     }
 }
 
-fn exchange<S, B>(service: S, request: Request<Body>) -> Exchange
+pub(crate) fn exchange<S, B>(mut service: S, mut request: Request<Body>) -> Exchange
 where
     S: Service<Request<Body>, Response = Response<B>, Future: Send> + Send + 'static,
     S::Error: Into<BoxError>,
     B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    let response = service.oneshot(request);
-    Box::pin(async { Ok(response.await.map_err(Error::from_inner)?.map(Body::new)) })
+    let errors = InnerErrors::watch::<S::Error>(request.extensions_mut());
+    Box::pin(async move {
+        service.ready().await.map_err(Error::from_unready)?;
+        let response = service.call(request).await;
+        Ok(response.map_err(|error| errors.convert(error))?.map(Body::new))
+    })
 }
 
 impl Service<Request<Body>> for Transport {

@@ -6,7 +6,7 @@ use super::{
     prepared::NamedRow,
     url::{self, Target},
 };
-use crate::{Body, HoldSlot, Origin, Priority, Transport, classify::Expected, odata::ROOT};
+use crate::{Body, Origin, Priority, ReadBody, Transport, classify::Expected, odata::ROOT};
 use bytes::Bytes;
 use http::{Method, Request, Response, Uri};
 use parking_lot::Mutex;
@@ -326,7 +326,7 @@ impl Client {
     }
 
     pub(super) async fn send(&self, mut request: Request<Body>) -> Result<Response<Body>, Error> {
-        request.extensions_mut().insert(HoldSlot);
+        request.extensions_mut().insert(ReadBody);
         Ok(self.shared.stack.send(request).await?)
     }
 }

@@ -6,27 +6,27 @@ use super::{
     prepared::{Outcome, Prepared},
     resolve::{Guess, resolve},
 };
-use crate::{Body, Receipt, WaitLimit};
+use crate::{Backoff, Body, Deadline, Receipt, WaitLimit};
 use bytes::Bytes;
 use http::{Extensions, Response};
 use std::{slice, sync::atomic::Ordering::Relaxed, time::Duration};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 /// For a read whose body breaks. The layers replay a read only until its head has come.
 const READ_ATTEMPTS: u32 = 3;
 
 /// For an upsert whose row comes or goes between the query for it and the write.
-const MOST_GUESSES: u32 = 4;
+const MAX_GUESSES: u32 = 4;
 
 /// The waits after these span about a minute, which is what a failover can take.
-pub(super) const MOST_ROLLBACKS: u32 = 6;
+pub(super) const MAX_ROLLBACKS: u32 = 6;
 
 pub(super) async fn run(client: &Client, operation: Prepared, options: &Options) -> Outcome {
     if operation.upsert.is_none() && operation.rows.iter().all(|row| row.stand_in.is_none()) {
         return send(client, &operation, options).await;
     }
     let mut wrong_guess: Option<(Guess, Error)> = None;
-    for _ in 0..MOST_GUESSES {
+    for _ in 0..MAX_GUESSES {
         let mut resolved = operation.clone();
         let guess = Box::pin(resolve(client, slice::from_mut(&mut resolved), options)).await;
         let guess = guess.map_err(Error::before_sending)?[0];
@@ -70,13 +70,13 @@ async fn send(client: &Client, operation: &Prepared, options: &Options) -> Outco
             if broken_reads == READ_ATTEMPTS {
                 return Err(error);
             }
-        } else if error.is_rolled_back() && rollbacks < MOST_ROLLBACKS {
-            rollbacks += 1;
-            let wait = back_off(rollbacks).max(error.retry_after().unwrap_or_default());
-            slept += wait;
-            if slept > longest_wait(&options.extensions) {
+        } else if error.is_rolled_back() && rollbacks < MAX_ROLLBACKS {
+            let wait =
+                Backoff::THROTTLE.delay(rollbacks).max(error.retry_after().unwrap_or_default());
+            if wait > longest_wait(&options.extensions, slept) {
                 return Err(error);
             }
+            (rollbacks, slept) = (rollbacks + 1, slept + wait);
             sleep(wait).await;
         } else {
             return Err(error);
@@ -103,12 +103,10 @@ async fn attempt(client: &Client, operation: &Prepared, options: &Options) -> Ou
     }
 }
 
-/// From half a second to a minute, doubling with each repeat.
-pub(super) fn back_off(repeats: u32) -> Duration {
-    Duration::from_secs(1 << repeats.min(6)).mul_f64(0.5 + fastrand::f64() / 2.0)
-}
-
-pub(super) fn longest_wait(extensions: &Extensions) -> Duration {
+/// How much longer a call that has `slept` so far may back off.
+pub(super) fn longest_wait(extensions: &Extensions, slept: Duration) -> Duration {
     let (WaitLimit::Total(limit) | WaitLimit::WithoutProgress(limit)) = WaitLimit::of(extensions);
-    limit
+    let deadline = extensions.get().map(Deadline::instant);
+    let left = deadline.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+    left.min(limit.saturating_sub(slept))
 }

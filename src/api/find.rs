@@ -17,7 +17,7 @@ use std::{
 use uuid::Uuid;
 
 /// Dataverse allows a query 500 conditions. Past as many values, an `In` is slow.
-const MOST_VALUES: usize = 500;
+const MAX_VALUES: usize = 500;
 
 /// The parts of a URL, which together leave room for a paging token.
 const LONGEST_FILTER: usize = 20_000;
@@ -131,7 +131,7 @@ impl Finder<'_> {
             let (mut query, mut length) = (Vec::new(), 0);
             for term in terms.into_values() {
                 let size = term.length_in_url();
-                let is_full = (query.len() + 1) * columns.len() > MOST_VALUES
+                let is_full = (query.len() + 1) * columns.len() > MAX_VALUES
                     || length + size > LONGEST_FILTER;
                 if is_full && !query.is_empty() {
                     queries.push(std::mem::take(&mut query));

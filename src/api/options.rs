@@ -1,7 +1,7 @@
 //! What can be set on one call, query, batch or bulk job.
 
 use super::Error;
-use crate::{FairnessKey, Priority, WaitLimit};
+use crate::{Deadline, FairnessKey, Priority, WaitLimit};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue};
 use std::sync::{Arc, atomic::AtomicU64};
 use uuid::Uuid;
@@ -107,6 +107,9 @@ impl Options {
         extensions.insert(self.extensions.get::<Priority>().copied().unwrap_or_default());
         if let Some(&limit) = self.extensions.get::<WaitLimit>() {
             extensions.insert(limit);
+        }
+        if let Some(&deadline) = self.extensions.get::<Deadline>() {
+            extensions.insert(deadline);
         }
         if let Some(&key) = self.extensions.get::<FairnessKey>() {
             extensions.insert(key);

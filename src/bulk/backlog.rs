@@ -8,8 +8,8 @@ use std::{
 };
 use tokio::time::Instant;
 
-const MOST_BYTES: usize = 24 * 1024 * 1024;
-const MOST_BYTES_A_CALL: usize = 2 * 1024 * 1024;
+const MAX_BYTES: usize = 24 * 1024 * 1024;
+const MAX_BYTES_A_CALL: usize = 2 * 1024 * 1024;
 
 #[derive(Default)]
 pub(super) struct Backlog {
@@ -19,7 +19,7 @@ pub(super) struct Backlog {
     taken: HashMap<Fingerprint, VecDeque<Entry>>,
     /// Keys whose row has its outcome, though a lost call for it may still be running.
     resting: BinaryHeap<Reverse<(Instant, Fingerprint)>>,
-    /// Of the rows that have no outcome yet, those in calls included.
+    /// The size of the rows that have no outcome yet, those in calls included.
     bytes: usize,
 }
 
@@ -46,7 +46,7 @@ impl Backlog {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.bytes >= MOST_BYTES
+        self.bytes >= MAX_BYTES
     }
 
     pub(super) fn has_ready(&self) -> bool {
@@ -55,19 +55,21 @@ impl Backlog {
 
     /// Whether the rows that are ready fill a call of this size.
     pub(super) fn fills(&self, rows: usize) -> bool {
-        self.ready.len() >= rows || self.ready_bytes >= MOST_BYTES_A_CALL
+        self.ready.len() >= rows || self.ready_bytes >= MAX_BYTES_A_CALL
     }
 
     /// Whether memory is taken up by rows that wait for their keys, which no call's end may free.
     pub(super) fn is_clogged(&self, bytes_in_calls: usize) -> bool {
-        self.is_full() && bytes_in_calls < MOST_BYTES / 2
+        self.is_full() && bytes_in_calls < MAX_BYTES / 2
     }
 
     pub(super) fn take_call(&mut self, rows: usize) -> Vec<Entry> {
-        let limit = self.ready_bytes.saturating_sub(MOST_BYTES_A_CALL);
+        let limit = self.ready_bytes.saturating_sub(MAX_BYTES_A_CALL);
         let next = || {
             let has_room = self.ready_bytes > limit;
-            self.ready.pop_front_if(|_| has_room).inspect(|entry| self.ready_bytes -= entry.bytes())
+            let entry = self.ready.pop_front_if(|_| has_room)?;
+            self.ready_bytes -= entry.bytes();
+            Some(entry)
         };
         std::iter::from_fn(next).take(rows).collect()
     }
@@ -90,7 +92,7 @@ impl Backlog {
         }
     }
 
-    /// Frees the keys that have rested, and returns when the next will have.
+    /// Frees the keys whose lost calls can no longer be running, and returns when the next is due.
     pub(super) fn wake(&mut self, now: Instant) -> Option<Instant> {
         while let Some(&Reverse((at, key))) = self.resting.peek() {
             if at > now {

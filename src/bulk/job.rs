@@ -22,7 +22,7 @@ use tokio::{
 };
 
 /// Calls that wait for admission. More would be sized by what was known long before they go.
-const MOST_WAITING: usize = 4;
+const MAX_WAITING: usize = 4;
 
 /// How long rows wait for a slow input to fill their call.
 const LINGER: Duration = Duration::from_millis(250);
@@ -61,11 +61,11 @@ pub struct Job<S> {
     progress: Progress,
     /// The value of [`Progress::done`] at each recent failure.
     failures: VecDeque<u64>,
-    most_failures: usize,
+    max_failures: usize,
 }
 
 impl<S> Job<S> {
-    pub(super) fn new(plan: Plan, input: S, partition: (u64, u64), most_failures: usize) -> Self {
+    pub(super) fn new(plan: Plan, input: S, partition: (u64, u64), max_failures: usize) -> Self {
         Self {
             plan: Arc::new(plan),
             input: Some(Box::pin(input)),
@@ -83,7 +83,7 @@ impl<S> Job<S> {
             outcomes: VecDeque::new(),
             progress: Progress::default(),
             failures: VecDeque::new(),
-            most_failures,
+            max_failures,
         }
     }
 
@@ -172,7 +172,7 @@ impl<S> Job<S> {
             let done = self.progress.done();
             while self.failures.pop_front_if(|at| *at + FLOOD_WINDOW <= done).is_some() {}
             self.failures.push_back(done);
-            if self.failures.len() > self.most_failures {
+            if self.failures.len() > self.max_failures {
                 let (count, last) = (self.failures.len(), error.code().unwrap_or(error.summary()));
                 let cause =
                     format!("stopped by {count} failures in {FLOOD_WINDOW} rows (last: {last})");
@@ -184,7 +184,7 @@ impl<S> Job<S> {
 
     /// Starts a call if one is due. Returns whether it did.
     fn launch(&mut self, rows: usize, now: Instant) -> bool {
-        if !self.backlog.has_ready() || self.waiting_calls >= MOST_WAITING {
+        if !self.backlog.has_ready() || self.waiting_calls >= MAX_WAITING {
             return false;
         }
         let is_due = self.backlog.fills(rows)

@@ -49,13 +49,13 @@
 mod backlog;
 mod compare;
 mod entry;
+mod failure;
 mod job;
 mod outcome;
 mod pace;
 mod plan;
 mod row;
 mod steps;
-mod trouble;
 mod write;
 mod writer;
 

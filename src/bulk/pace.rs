@@ -23,7 +23,7 @@ pub(super) struct Pace {
     bad_share: f64,
     /// Rows to create have been found to exist, so an earlier run has been here.
     pub(super) is_resuming: bool,
-    /// Of the recent calls.
+    /// The longest of the recent calls.
     pub(super) longest_call: Duration,
     pub(super) stopped_by: Option<Error>,
 }

@@ -31,7 +31,7 @@ pub struct BulkWriter {
     job_id: Option<String>,
     partition: (u64, u64),
     call_time: Duration,
-    most_failures: usize,
+    max_failures: usize,
     options: Options,
 }
 
@@ -48,7 +48,7 @@ impl Client {
             job_id: None,
             partition: (0, 1),
             call_time: Duration::from_secs(5),
-            most_failures: 500,
+            max_failures: 500,
             options,
         }
     }
@@ -83,7 +83,7 @@ impl BulkWriter {
     /// Stops the job when more than this many of the last 1,000 rows were rejected or unknown. The
     /// default is 500; from 1,000 on it never stops.
     pub fn max_failures(self, rows: usize) -> Self {
-        Self { most_failures: rows, ..self }
+        Self { max_failures: rows, ..self }
     }
 
     options!();
@@ -133,7 +133,7 @@ impl BulkWriter {
             ignored_columns,
             schema,
         };
-        Ok(Job::new(plan, rows, partition, self.most_failures))
+        Ok(Job::new(plan, rows, partition, self.max_failures))
     }
 }
 

@@ -1,23 +1,25 @@
 use super::{Dataverse, Parts};
 use crate::{
     BatchLayer, BearerAuthLayer, Body, BudgetLayer, CircuitBreakerLayer, ConcurrencyLimitLayer,
-    Config, ConfigError, ConnectionString, Environment, Https, IdentityBalancerLayer, MetricsLayer,
-    Origin, Pool, RequestIdLayer, SharedBudgetLayer, StripAffinityLayer, ThrottleRetryLayer,
-    Transport, WaitLimit,
+    Config, ConfigError, ConnectionString, Environment, GateLayer, Https, IdentityBalancerLayer,
+    MetricsLayer, Origin, Pool, RequestIdLayer, SharedBudgetLayer, StripAffinityLayer,
+    ThrottleRetryLayer, Transport, WaitLimit,
     api::Client,
     auth::TokenSource,
     balance::{IdentityBalancerBuilder, LeastLoaded, Strategy},
     budget::Budget,
+    gate::Gate,
     limit::{Auto, Sizing},
     shared::SharedBudget,
 };
 use http::Request;
 use opentelemetry::metrics::Meter;
 use std::{any::Any, fmt, sync::Arc};
-use tower::ServiceBuilder;
+use tower::{Layer, ServiceBuilder};
 use tower_http::decompression::DecompressionLayer;
 
 type AddIdentity = Box<dyn FnOnce(&Pool) -> Result<(), ConfigError> + Send>;
+type ChangeBreaker = Box<dyn FnOnce(CircuitBreakerLayer) -> CircuitBreakerLayer + Send>;
 
 /// The settings of a [`Dataverse`]. Mistakes in them are reported by [`build`](Self::build).
 #[must_use]
@@ -31,6 +33,8 @@ pub struct Builder {
     meter: Option<Meter>,
     retry: ThrottleRetryLayer,
     balancer: IdentityBalancerBuilder,
+    breaker: Vec<ChangeBreaker>,
+    gates: Vec<Box<dyn Gate>>,
     limit: Option<Box<dyn Sizing>>,
     fixed_limit: Option<usize>,
     budget: Option<Budget>,
@@ -124,6 +128,21 @@ impl Builder {
         Self { balancer: change(self.balancer), ..self }
     }
 
+    /// Changes the circuit breaker's settings.
+    pub fn breaker(
+        mut self,
+        change: impl FnOnce(CircuitBreakerLayer) -> CircuitBreakerLayer + Send + 'static,
+    ) -> Self {
+        self.breaker.push(Box::new(change));
+        self
+    }
+
+    /// Adds a rule of your own for when an identity may send. See [`gate`](crate::gate).
+    pub fn gate(mut self, gate: impl Gate) -> Self {
+        self.gates.push(Box::new(gate));
+        self
+    }
+
     /// Replaces the retry layer.
     pub fn retry(self, retry: ThrottleRetryLayer) -> Self {
         Self { retry, ..self }
@@ -165,12 +184,14 @@ impl Builder {
         let (pool, environment) = self.pool()?;
         let meter = self.meter.unwrap_or_else(|| opentelemetry::global::meter("dataverse-tower"));
         let metrics = MetricsLayer::new(&meter);
-        let shared = self.shared.map(|shared| {
-            let shared = self.fixed_limit.into_iter().fold(shared, SharedBudget::concurrency);
-            SharedBudgetLayer::new(
-                &pool,
-                self.budget.into_iter().fold(shared, SharedBudget::budget),
-            )
+        let shared = self.shared.map(|mut shared| {
+            if let Some(limit) = self.fixed_limit {
+                shared = shared.concurrency(limit);
+            }
+            if let Some(budget) = self.budget {
+                shared = shared.budget(budget);
+            }
+            SharedBudgetLayer::new(&pool, shared)
         });
         let budget =
             shared.is_none().then(|| BudgetLayer::new(&pool, self.budget.unwrap_or_default()));
@@ -182,6 +203,18 @@ impl Builder {
             (Some(limit), _) => ConcurrencyLimitLayer::new(&pool, limit),
             (None, _) => ConcurrencyLimitLayer::new(&pool, Auto::new()),
         };
+        let mut breaker = CircuitBreakerLayer::new(&pool);
+        for change in self.breaker {
+            breaker = change(breaker);
+        }
+        let gates: Vec<_> =
+            self.gates.into_iter().map(|gate| GateLayer::new(&pool, gate)).collect();
+        let own_gates = (!gates.is_empty()).then(|| {
+            tower::layer::layer_fn(move |inner| {
+                let add = |inner, gate: &GateLayer| Transport::new(gate.layer(inner));
+                gates.iter().rfold(Transport::new(inner), add)
+            })
+        });
         let stack = ServiceBuilder::new()
             .layer(metrics.clone())
             .layer(RequestIdLayer::new())
@@ -189,18 +222,15 @@ impl Builder {
             .map_request(add_standard_headers)
             .option_layer(self.batch)
             .layer(self.balancer.build(&pool))
-            .layer(CircuitBreakerLayer::new(&pool))
+            .option_layer(own_gates)
+            .layer(breaker)
             .layer(limit.clone())
             .option_layer(budget)
             .option_layer(shared.clone())
-            .layer(BearerAuthLayer::new(&pool));
-        let wire = ServiceBuilder::new()
-            .layer(DecompressionLayer::new())
-            .service(environment.transport().clone());
-        let stack = match self.keep_affinity {
-            true => Transport::new(stack.service(wire)),
-            false => Transport::new(stack.layer(StripAffinityLayer::new()).service(wire)),
-        };
+            .layer(BearerAuthLayer::new(&pool))
+            .option_layer((!self.keep_affinity).then(StripAffinityLayer::new))
+            .layer(DecompressionLayer::new());
+        let stack = Transport::new(stack.service(environment.transport().clone()));
         let client = Client::new(environment.origin(), stack.clone());
         Ok(Dataverse(Arc::new(Parts {
             stack,
@@ -283,6 +313,8 @@ impl Default for Builder {
             meter: None,
             retry: ThrottleRetryLayer::new(),
             balancer: IdentityBalancerLayer::builder(LeastLoaded),
+            breaker: Vec::new(),
+            gates: Vec::new(),
             limit: None,
             fixed_limit: None,
             budget: None,

@@ -33,7 +33,9 @@
 mod attempt;
 mod redirect;
 
-use crate::{Body, Error, Ticket, Transport, affinity::CookieStoreBelow, batch::Alone};
+use crate::{
+    Body, CallerDriven, Error, Ticket, Transport, affinity::CookieStoreBelow, batch::Alone,
+};
 use attempt::{send, with_url};
 use bytes::Bytes;
 use http::{Extensions, Request, Response, header::COOKIE};
@@ -117,6 +119,7 @@ impl Middleware for TowerMiddleware {
         request.extensions_mut().extend(extensions.clone());
         request.extensions_mut().insert(CookieStoreBelow);
         request.extensions_mut().insert(Caller(attempts));
+        request.extensions_mut().insert(CallerDriven);
         if !self.can_batch {
             request.extensions_mut().insert(Alone);
         }

@@ -12,4 +12,5 @@ mod proxy;
 mod reqwest_adapter;
 mod sockets;
 mod stack;
+mod stalls;
 mod support;

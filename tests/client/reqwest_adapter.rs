@@ -281,3 +281,20 @@ async fn middleware_that_changes_a_write_or_lingers_is_not_taken_for_a_redirect(
         assert_eq!(rig.emulator.calls().pop().unwrap().header("content-length"), Some("2"));
     }
 }
+
+#[tokio::test]
+async fn a_loop_that_calls_over_buffered_calls_goes_on() {
+    use futures_util::{StreamExt, stream};
+    let rig = Rig::new().await;
+    let client = rig.plain_client();
+    let create = || {
+        let request = client.post(format!("{}{ACCOUNTS}", rig.server.url()));
+        request.header("content-type", "application/json").body("{}").send()
+    };
+    let mut creates = stream::iter(0..40).map(|_| create()).buffer_unordered(20);
+    while let Some(created) = creates.next().await {
+        assert_eq!(created.unwrap().status(), 204);
+        assert_eq!(create().await.unwrap().status(), 204);
+    }
+    assert_eq!(rig.emulator.rows("accounts").len(), 80);
+}

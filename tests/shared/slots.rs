@@ -2,12 +2,12 @@
 
 use crate::site::*;
 use dataverse_emulator::Fault;
-use dataverse_tower::{Operation, shared::SharedBudget};
+use dataverse_tower::{AttemptTimeout, Operation, shared::SharedBudget};
 use std::time::Duration;
 
 crate::on_every_store![
     a_live_slow_call_keeps_its_slot,
-    an_abandoned_call_keeps_its_slot_for_a_while_and_is_listed,
+    a_call_that_timed_out_keeps_its_slot_for_a_while_and_is_listed,
     a_caller_that_leaves_before_sending_keeps_nothing,
     a_dead_workers_slot_returns_and_its_late_release_frees_no_other,
     a_strict_budget_takes_no_slot_back_by_itself,
@@ -33,12 +33,13 @@ async fn a_live_slow_call_keeps_its_slot(site: Site) {
     assert_arrives(&site.writes()[1], start + 40.0, start + 40.4);
 }
 
-async fn an_abandoned_call_keeps_its_slot_for_a_while_and_is_listed(site: Site) {
+async fn a_call_that_timed_out_keeps_its_slot_for_a_while_and_is_listed(site: Site) {
     let [leaver, waiter] = site.workers(1).await;
     site.emulator.inject(Fault::hang());
     let mut request = create("");
     request.extensions_mut().insert(Operation::new("import"));
-    tokio::time::timeout(Duration::from_secs(2), leaver.send(request)).await.unwrap_err();
+    request.extensions_mut().insert(AttemptTimeout(Duration::from_secs(2)));
+    leaver.send(request).await.unwrap_err();
     let left = site.now();
     drop(leaver);
 

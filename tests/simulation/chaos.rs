@@ -36,7 +36,9 @@ pub(crate) async fn run(world: &World, mut rng: Rng) -> Chaos {
                     Fault::sql_error(40613).lasting(Duration::from_millis(rng.u64(..9000)));
                 world.emulator.inject(if rng.bool() { failover.in_batch() } else { failover });
             }
-            6..26 => world.emulator.inject(fault(&mut rng).times(rng.usize(1..4))),
+            6 => world.wire.stall_bodies(rng.usize(1..4)),
+            7 => world.emulator.inject(broken_route(&mut rng)),
+            8..26 => world.emulator.inject(fault(&mut rng).times(rng.usize(1..4))),
             26..28 => rng.choice(&world.users).unwrap().1.revoke_tokens(),
             28..31 => worker.set_concurrency(world.limit.map(|limit| rng.usize(1..=limit))),
             31..35 => {
@@ -67,13 +69,19 @@ fn pause(chaos: &Chaos, rng: &mut Rng) -> Fault {
     let (pauses, seconds) = (chaos.pauses.clone(), rng.choice([1, 5, 40, 300]).unwrap());
     let limit = rng.choice([Limit::Requests, Limit::ExecutionTime, Limit::Concurrency]).unwrap();
     Fault::throttle(limit, seconds).when(move |call| {
-        // The client may have hung up, and cannot then know of the pause.
-        let is_heard = call.header("x-cancels").is_none() && call.uri.path().ends_with("/accounts");
+        let is_heard = call.uri.path().ends_with("/accounts");
         let Some(user) = call.user.clone().filter(|_| is_heard) else { return false };
         let until = call.arrived + Duration::from_secs(seconds);
         pauses.lock().unwrap().push((user, call.arrived..until));
         true
     })
+}
+
+/// The reads or the writes of one table fail, while all else works.
+pub(crate) fn broken_route(rng: &mut Rng) -> Fault {
+    let method = rng.choice(["GET", "POST"]).unwrap();
+    (Fault::status(502).lasting(Duration::from_secs(rng.u64(1..60))))
+        .when(move |call| call.method == method && call.uri.path().ends_with("/accounts"))
 }
 
 pub(crate) fn fault(rng: &mut Rng) -> Fault {

@@ -8,8 +8,8 @@ mod load;
 mod promises;
 mod world;
 
-use std::{panic::catch_unwind, time::Duration};
-use tokio::time::{sleep, timeout};
+use std::{ops::Range, panic::catch_unwind, time::Duration};
+use tokio::time::{Instant, sleep, timeout};
 use world::World;
 
 /// Longer than every wait limit, back-off and timeout that one call can meet, added up.
@@ -18,12 +18,30 @@ const FOR_EVER: Duration = Duration::from_secs(24 * 60 * 60);
 /// Longer than any scripted delay, so that the server has run all that it ever will.
 const SETTLING: Duration = Duration::from_secs(30);
 
-/// Runs one seed, checks the promises, and returns what the server saw.
-fn simulate(seed: u64) -> Vec<String> {
+fn in_virtual_time<R>(seed: u64, run: impl AsyncFnOnce(fastrand::Rng) -> R) -> R {
     fastrand::seed(seed);
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
-        let mut rng = fastrand::Rng::with_seed(seed);
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(run(fastrand::Rng::with_seed(seed)))
+}
+
+/// Runs one seed on a healthy server, where callers park and leave and one route may be broken.
+fn simulate_without_faults(seed: u64) {
+    in_virtual_time(seed, async |mut rng| {
+        let (world, epoch) = (World::new(&mut rng), Instant::now());
+        if rng.bool() {
+            world.emulator.inject(chaos::broken_route(&mut rng));
+        }
+        let (calls, waits) = tokio::join!(biased; load::calls(&world, rng.fork()), load::waits_of_bystanders(&world, epoch));
+        promises::writes_are_told_truly(&world, &calls);
+        promises::no_limit_is_exceeded(&world);
+        promises::no_request_waits_beside_room(&world, &waits);
+    });
+}
+
+/// Runs one seed, checks the promises, and returns what the server saw.
+fn simulate(seed: u64) -> Vec<String> {
+    in_virtual_time(seed, async |mut rng| {
         let world = World::new(&mut rng);
         let work = async {
             tokio::join!(
@@ -51,20 +69,28 @@ fn simulate(seed: u64) -> Vec<String> {
     })
 }
 
-fn seeds(default_count: u64) -> std::ops::Range<u64> {
+fn seeds(default_count: u64) -> Range<u64> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let first = number("SIM_FIRST_SEED").unwrap_or(0);
     first..first + number("SIM_SEEDS").unwrap_or(default_count)
 }
 
+fn check_each<R>(seeds: Range<u64>, run: fn(u64) -> R) {
+    let fails = |&seed: &u64| {
+        catch_unwind(|| run(seed)).inspect_err(|_| eprintln!("in seed {seed}")).is_err()
+    };
+    let failed: Vec<u64> = seeds.filter(fails).collect();
+    assert!(failed.is_empty(), "replay one of {failed:?} with SIM_FIRST_SEED=<seed> SIM_SEEDS=1");
+}
+
 #[test]
 fn the_promises_hold() {
-    let failed: Vec<u64> = seeds(250)
-        .filter(|&seed| {
-            catch_unwind(|| simulate(seed)).inspect_err(|_| eprintln!("in seed {seed}")).is_err()
-        })
-        .collect();
-    assert!(failed.is_empty(), "replay one of {failed:?} with SIM_FIRST_SEED=<seed> SIM_SEEDS=1");
+    check_each(seeds(250), simulate);
+}
+
+#[test]
+fn no_request_waits_while_a_healthy_server_has_room() {
+    check_each(seeds(100), simulate_without_faults);
 }
 
 #[test]

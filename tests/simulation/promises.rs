@@ -5,11 +5,12 @@ use crate::{
     load::{Kind, Told},
     world::World,
 };
+use dataverse_emulator::Call;
 use dataverse_tower::{Body, Delivery, shared::Operator};
 use http::Request;
 use memchr::memmem;
 use serde_json::Value;
-use std::{collections::BTreeSet, time::Duration};
+use std::{collections::BTreeSet, ops::Range, time::Duration};
 use tokio::time::{sleep, timeout};
 
 /// A request that left before the refusal reached its worker may arrive this much later.
@@ -17,8 +18,8 @@ const ROUND_TRIP: Duration = Duration::from_millis(60);
 
 const RECONNECTING: Duration = Duration::from_millis(750);
 
-/// An abandoned call keeps its slot for up to ten minutes.
-const LONGEST_HOLD: Duration = Duration::from_secs(11 * 60);
+/// A call that hangs times out after four minutes, and then keeps its slot for up to ten.
+const LONGEST_HOLD: Duration = Duration::from_secs(15 * 60);
 
 fn copies(rows: &[Value], column: &str, name: &str) -> usize {
     rows.iter().filter(|row| row[column] == name).count()
@@ -42,9 +43,38 @@ pub(crate) fn writes_are_told_truly(world: &World, calls: &[Told]) {
 
 pub(crate) fn no_limit_is_exceeded(world: &World) {
     assert_eq!(world.emulator.usage().refused, 0, "the server's own limits refused requests");
+    let calls = world.emulator.calls();
     for (name, _) in &world.users {
-        let (peak, limit) = (world.wire.peak(name), world.limit.unwrap_or(usize::MAX));
+        let own = calls.iter().filter(|call| call.is_from(name) && !is_who_am_i(call));
+        let spans: Vec<_> = own.map(|call| call.arrived..call.arrived + call.took).collect();
+        let running_at = |at| spans.iter().filter(|span| span.contains(at)).count();
+        let peak = spans.iter().map(|span| running_at(&span.start)).max().unwrap_or(0);
+        let limit = world.limit.unwrap_or(usize::MAX);
         assert!(peak <= limit, "{name} had {peak} in flight, under a limit of {limit}");
+    }
+}
+
+/// The pool asks this outside its limit: to join a shared budget, and to check an identity.
+fn is_who_am_i(call: &Call) -> bool {
+    call.uri.path().ends_with("/WhoAmI")
+}
+
+/// While a request waits on a healthy server, that server is kept busy.
+pub(crate) fn no_request_waits_beside_room(world: &World, waits: &[Range<Duration>]) {
+    // Workers that share a budget hand slots over through the store.
+    let longest_idle = Duration::from_millis(if world.store.is_some() { 1000 } else { 400 });
+    let calls = world.emulator.calls();
+    for wait in waits {
+        let mut from = wait.start;
+        while from + longest_idle <= wait.end {
+            let span = from..from + longest_idle;
+            let arrivals = calls.iter().filter(|call| span.contains(&call.arrived)).count();
+            assert!(
+                arrivals >= world.limit.unwrap_or(1),
+                "{arrivals} calls in {span:?} of {wait:?}"
+            );
+            from = span.end;
+        }
     }
 }
 
@@ -61,7 +91,7 @@ pub(crate) fn no_pause_is_broken(world: &World, chaos: &Chaos) {
         for call in calls.iter().filter(|call| call.is_from(user)) {
             let (uri, at) = (&call.uri, call.arrived);
             // A worker that is signing in has not yet heard of the others' pauses.
-            if world.store.is_some() && uri.path().ends_with("/WhoAmI") {
+            if world.store.is_some() && is_who_am_i(call) {
                 continue;
             }
             assert!(!quiet.contains(&at), "{user} sent {uri} at {at:?}, in its pause {pause:?}");

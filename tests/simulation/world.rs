@@ -1,18 +1,25 @@
 //! One seed's environment and workers.
 
+use bytes::Bytes;
 use dataverse_emulator::{AppUser, Emulator, Profile};
 use dataverse_tower::{
     BatchLayer, Body, Credential, Dataverse, Ticket, Transport,
     shared::{Change, MemoryStore, Scope, SharedBudget, Store, StoreFuture},
 };
 use fastrand::Rng;
+use futures_util::{TryFutureExt, stream};
 use http::Request;
+use http_body::Frame;
+use http_body_util::StreamBody;
 use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
+    io,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
-use tower::{ServiceExt, service_fn};
+use tower::service_fn;
 
 pub(crate) struct World {
     pub(crate) emulator: Emulator,
@@ -72,43 +79,34 @@ impl World {
 
     pub(crate) fn mend(&self) {
         self.emulator.clear_faults();
+        self.wire.stall_bodies(0);
         self.store.iter().for_each(|store| store.set(Health::Up));
     }
 }
 
-/// Counts each identity's open requests, over all workers.
+/// The way to the emulator, on which the bodies of replies can stall.
 #[derive(Clone, Default)]
-pub(crate) struct Wire(Arc<Mutex<HashMap<String, Open>>>);
-
-#[derive(Default)]
-struct Open {
-    /// Each open request holds a clone.
-    requests: Arc<()>,
-    peak: usize,
+pub(crate) struct Wire {
+    /// How many of the next replies to the callers' own requests stall.
+    stalls: Arc<AtomicUsize>,
 }
 
 impl Wire {
+    pub(crate) fn stall_bodies(&self, count: usize) {
+        self.stalls.store(count, Relaxed);
+    }
+
     fn to(&self, emulator: Emulator) -> Transport {
-        let wire = self.clone();
+        let (stalls, emulator) = (self.stalls.clone(), Transport::new(emulator));
         Transport::new(service_fn(move |request: Request<Body>| {
-            let open = wire.open(&request);
-            let response = emulator.clone().oneshot(request);
-            async move { response.await.inspect(|_| drop(open)) }
+            let take_one = || stalls.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+            let stalls = request.extensions().get::<Ticket>().is_some() && take_one().is_ok();
+            let never =
+                || Body::new(StreamBody::new(stream::pending::<io::Result<Frame<Bytes>>>()));
+            emulator
+                .send(request)
+                .map_ok(move |r| r.map(|body| if stalls { never() } else { body }))
         }))
-    }
-
-    fn open(&self, request: &Request<Body>) -> Option<Arc<()>> {
-        // A worker must ask who it is before it can join that user's budget.
-        let is_limited = !request.uri().path().ends_with("/WhoAmI");
-        let ticket = request.extensions().get::<Ticket>().filter(|_| is_limited)?;
-        let mut identities = self.0.lock().unwrap();
-        let open = identities.entry(ticket.identity().to_string()).or_default();
-        open.peak = open.peak.max(Arc::strong_count(&open.requests));
-        Some(open.requests.clone())
-    }
-
-    pub(crate) fn peak(&self, identity: &str) -> usize {
-        self.0.lock().unwrap().get(identity).map_or(0, |open| open.peak)
     }
 }
 

@@ -109,12 +109,16 @@ async fn serve(options: &Options, telemetry: &Telemetry) -> Result<(), BoxError>
     }
 }
 
+/// Each waiting request holds a connection and a body, so the sidecar bounds them.
+const MAX_WAITING: usize = 10_000;
+
 fn stack(options: &Options, telemetry: &Telemetry) -> Result<Dataverse, BoxError> {
     let mut config = options.source.read()?;
     config.shared_budget = options.shared.clone().or(config.shared_budget);
     // Less than the library's, so that the sidecar's memory stays small.
     let retry = ThrottleRetryLayer::new().replay_buffer(12 * MIB, 12 * MIB);
-    let mut builder = Dataverse::builder().config(config).meter(telemetry.meter()).retry(retry);
+    let mut builder = (Dataverse::builder().config(config).meter(telemetry.meter()).retry(retry))
+        .balancer(|balancer| balancer.max_waiting(MAX_WAITING));
     if let Some(limit) = options.max_concurrency {
         builder = builder.concurrency(limit.get());
     }

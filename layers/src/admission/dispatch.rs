@@ -1,21 +1,14 @@
 //! Matches waiting requests with identities that can take them.
 
 use super::{
-    Attempt, Closed, State,
-    call::{CallKey, Phase, Slot, Stage},
-    line::{LaneKey, Line, Place, Route},
-    queue::QueueKey,
+    Candidates, Closed, Identity, IdentityId, QueueKey, Severity, State,
+    entry::{EntryKey, Stage},
+    lanes::{LaneKey, Place, Route},
 };
-use crate::{
-    Error, ErrorKind, Priority,
-    balance::Candidates,
-    pool::{Identity, IdentityId},
-};
+use crate::{Error, ErrorKind};
 use smallvec::SmallVec;
 use std::{
-    mem,
     panic::{AssertUnwindSafe, catch_unwind},
-    task::Waker,
     thread,
 };
 
@@ -23,50 +16,48 @@ use std::{
 type Open = SmallVec<[IdentityId; 12]>;
 
 impl State {
-    /// Admits an idle call, or refuses it, or puts it in line.
-    pub(super) fn seek_admission(&mut self, key: CallKey, is_new: bool) {
+    /// Admits a parked entry, or refuses it, or puts it in its queue.
+    pub(super) fn seek_admission(&mut self, key: EntryKey, is_new: bool) {
         let route = match self.route(key) {
             Ok(route) => route,
             Err(error) => return self.refuse(key, error, None),
         };
-        let call = &self.calls[key];
-        let (queue, priority) = (call.queue, call.terms.priority);
-        let nobody_ahead = self.turns.is_empty();
-        if nobody_ahead {
-            if let Some(identity) = self.first_choice(queue, priority, route) {
+        let entry = &self.entries[key];
+        let (queue, priority) = (entry.queue, entry.options.priority);
+        let lane = LaneKey { priority, route, skipped: entry.skipped.clone() };
+        let is_nobody_ahead = self.turns.is_empty();
+        if is_nobody_ahead {
+            if let Some(identity) = self.first_choice(queue, &lane) {
                 return self.admit(key, identity, false);
             }
-            let open = self.find_open(queue, priority, |_, id| route.allows(id));
+            let open = self.find_open(queue, &lane);
             if !open.is_empty() {
                 return self.admit_by_strategy(key, &open);
             }
         }
 
-        let (call, queue) = (&mut self.calls[key], &mut self.queues[queue]);
-        let (id, fairness) = (call.id(), call.terms.fairness);
+        let (entry, queue) = (&mut self.entries[key], &mut self.queues[queue]);
+        let (call, fairness) = (entry.call(), entry.options.fairness);
         let place =
-            *call.place.get_or_insert_with(|| queue.line.next_place(priority, fairness, id));
-        if is_new && queue.line.len() == 0 {
-            queue.stall_logged = false;
+            *entry.place.get_or_insert_with(|| queue.lanes.next_place(priority, fairness, call));
+        if is_new && queue.lanes.len() == 0 {
+            queue.has_logged_stall = false;
         }
-        let lane = LaneKey { priority, route };
-        // Whatever stops the rest of a lane stops a new request too. One that is back may have
-        // freed a slot.
-        let is_stuck = nobody_ahead || (is_new && queue.line.has(lane));
-        self.join_line(key, lane, place, None);
-        if !is_stuck {
+        // Whatever stops the rest of a lane stops a new request too. A request that has been in
+        // the queue before may have just given a slot back.
+        let must_wait = is_nobody_ahead || (is_new && queue.lanes.get(&lane).is_some());
+        self.join_lane(key, lane, place);
+        if !must_wait {
             self.dispatch();
         }
         self.review_newcomer(key, is_new);
     }
 
     /// Admits waiting requests until none can be. Queues take turns.
-    #[inline]
     pub(crate) fn dispatch(&mut self) {
         let mut unserved = 0;
-        while unserved < self.turns.len() && !self.shut_down {
+        while unserved < self.turns.len() && !self.cx.is_shut_down {
             let queue = self.turns[0];
-            // Rotating one queue would still write to memory that the threads share.
             if self.turns.len() > 1 {
                 self.turns.rotate_left(1);
             }
@@ -75,15 +66,15 @@ impl State {
     }
 
     fn serve_one(&mut self, queue: QueueKey) -> bool {
-        for priority in self.queues[queue].line.priorities() {
-            let mut open = self.find_open(queue, priority, |line, id| line.wants(priority, id));
-            let line = &mut self.queues[queue].line;
-            let usable = |route: Route| open.iter().any(|&id| route.allows(id));
-            let Some((place, key, route)) = line.first(priority, usable) else { continue };
-
+        for key in self.queues[queue].lanes.heads() {
+            let Stage::Waiting(lane, place) = &self.entries[key].stage else { continue };
+            let (lane, place) = (lane.clone(), *place);
+            let open = self.find_open(queue, &lane);
+            if open.is_empty() {
+                continue;
+            }
             if !self.follow_lease(key) {
-                self.queues[queue].line.serve(priority, place);
-                open.retain(|id| route.allows(*id));
+                self.queues[queue].lanes.note_served(lane.priority, place);
                 self.admit_by_strategy(key, &open);
             }
             return true;
@@ -91,42 +82,42 @@ impl State {
         false
     }
 
-    /// Moves a waiting call whose lease has gained or lost an identity. Returns whether it did.
-    fn follow_lease(&mut self, key: CallKey) -> bool {
-        let call = &self.calls[key];
-        let (Some(_), &Stage::Waiting { lane, place, .. }) = (&call.terms.lease, &call.stage)
-        else {
+    /// Moves a waiting entry whose lease has gained or lost an identity. Returns whether it did.
+    fn follow_lease(&mut self, key: EntryKey) -> bool {
+        let entry = &self.entries[key];
+        let (Some(_), Stage::Waiting(lane, place)) = (&entry.options.lease, &entry.stage) else {
             return false;
         };
         match self.route(key) {
             Ok(route) if route == lane.route => return false,
             Ok(route) => {
-                let waker = self.leave_line(key);
-                self.join_line(key, LaneKey { route, ..lane }, place, waker);
+                let (lane, place) = (LaneKey { route, ..lane.clone() }, *place);
+                self.leave_lane(key);
+                self.join_lane(key, lane, place);
             }
             Err(error) => self.refuse(key, error, None),
         }
         true
     }
 
-    /// Frees the calls that wait for `identity` because of a lease that has left it.
+    /// Frees the entries that wait for `identity` because of a lease that has left it.
     pub(super) fn reroute_leases(&mut self, identity: IdentityId) {
-        let lanes = self.turns.iter().flat_map(|&queue| self.queues[queue].line.lanes());
-        let pinned = lanes.filter(|(lane, _)| lane.route == Route::Only(identity));
-        for key in pinned.flat_map(|(_, calls)| calls).collect::<Vec<_>>() {
+        let lanes = self.turns.iter().flat_map(|&queue| self.queues[queue].lanes.iter());
+        let pinned = lanes.filter(|lane| lane.key.route == Route::Only(identity));
+        for key in pinned.flat_map(|lane| lane.entries()).collect::<Vec<_>>() {
             self.follow_lease(key);
         }
     }
 
-    pub(super) fn route(&self, key: CallKey) -> Result<Route, Error> {
-        if self.shut_down {
-            return Err(super::patience::shut_down());
+    pub(super) fn route(&self, key: EntryKey) -> Result<Route, Error> {
+        if self.cx.is_shut_down {
+            return Err(Error::shut_down());
         }
-        let terms = &self.calls[key].terms;
-        let leased = terms.lease.as_ref().and_then(|lease| lease.name());
-        let avoid = terms.replay.as_ref().and_then(|replay| replay.avoid.as_ref());
+        let options = &self.entries[key].options;
+        let leased = options.lease.as_ref().and_then(|lease| lease.name());
+        let avoid = options.replay.as_ref().and_then(|replay| replay.avoid.as_ref());
         let no_identity = |message| Error::not_sent(ErrorKind::NoIdentity, message);
-        match (terms.pinned.as_ref().or(leased.as_ref()), avoid) {
+        match (options.pinned.as_ref().or(leased.as_ref()), avoid) {
             (Some(name), Some(avoid)) if name == avoid => {
                 Err(no_identity(format!("identity `{name}` was rejected")))
             }
@@ -138,78 +129,63 @@ impl State {
         }
     }
 
-    /// The best of all identities, if it can take a request now: it is then the best of those that can.
-    fn first_choice(
-        &mut self,
-        queue: QueueKey,
-        priority: Priority,
-        route: Route,
-    ) -> Option<IdentityId> {
-        // Until the first answer every identity is polled, so that they sign in together.
-        if !self.has_worked || route != Route::Any || !self.queues[queue].is_ranked {
+    /// The best of all identities, if it is open. That spares checking the gates of the others.
+    fn first_choice(&mut self, queue: QueueKey, lane: &LaneKey) -> Option<IdentityId> {
+        // Until the first answer every identity is checked, so that they sign in together.
+        if !self.has_worked || lane.route != Route::Any || !self.queues[queue].is_ranked {
             return None;
         }
         let best = self.choose(queue, None).ok()??;
-        self.poll_open(queue, best, priority).then_some(best)
+        self.is_open(queue, lane, best).then_some(best)
     }
 
-    /// The identities that can take a request now. One that is not `wanted` is not polled, since that
-    /// would sign it in.
-    fn find_open(
-        &mut self,
-        queue: QueueKey,
-        priority: Priority,
-        wanted: impl Fn(&Line, IdentityId) -> bool,
-    ) -> Open {
-        let mut open = Open::new();
-        for id in self.identities.ids() {
-            if wanted(&self.queues[queue].line, id) && self.poll_open(queue, id, priority) {
-                open.push(id);
-            }
-        }
-        open
+    fn find_open(&mut self, queue: QueueKey, lane: &LaneKey) -> Open {
+        let allowed = self.identities.ids().filter(|&id| lane.route.allows(id));
+        allowed.filter(|&id| self.is_open(queue, lane, id)).collect()
     }
 
-    /// Sets the alarm if time will open the identity. The first obstacle is enough: the others are
-    /// looked at when it has gone.
-    #[inline]
-    fn poll_open(&mut self, queue: QueueKey, id: IdentityId, priority: Priority) -> bool {
-        let (queue, now) = (&self.queues[queue], self.cx.now);
-        let state = self.identities.poll_in_service(id, now).and_then(|()| {
-            let identity = &mut self.identities[id];
-            identity.poll_pause(queue.settings.pause_cap, now)?;
-            let mut gates = queue.gates.iter();
-            gates.try_for_each(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx))
-        });
-        if let Err(Closed { recheck: Some(at), .. }) = state {
+    /// Stops at the first obstacle, and sets the alarm if time will remove it.
+    fn is_open(&mut self, queue: QueueKey, lane: &LaneKey, id: IdentityId) -> bool {
+        let obstacle = self.obstacles(queue, lane, id).next();
+        if let Some(at) = obstacle.and_then(|closed| closed.recheck) {
             self.cx.wake_at(at);
         }
-        state.is_ok()
+        obstacle.is_none()
     }
 
-    /// All that keeps an identity from taking a request.
-    pub(super) fn poll_identity(
+    /// What keeps an identity from serving a lane. Each gate is checked when its item is taken.
+    pub(super) fn obstacles(
         &mut self,
         queue: QueueKey,
+        lane: &LaneKey,
         id: IdentityId,
-        priority: Priority,
-    ) -> Result<(), Closed> {
-        self.identities.poll_in_service(id, self.cx.now)?;
-        let (queue, identity) = (&self.queues[queue], &mut self.identities[id]);
-        let pause = identity.poll_pause(queue.settings.pause_cap, self.cx.now);
-        let gates =
-            queue.gates.iter().map(|&gate| self.gates[gate].poll(identity, priority, &mut self.cx));
-        gates.chain([pause]).filter_map(Result::err).reduce(Closed::and).map_or(Ok(()), Err)
+    ) -> impl Iterator<Item = Closed> {
+        let Self { queues, identities, gates, cx, .. } = self;
+        let queue = &queues[queue];
+        let out_of_service = identities.check_in_service(id, cx.now).err();
+        let identity = &mut identities[id];
+        let pause = identity.check_pause(queue.settings.pause_cap, cx.now).err();
+        // Checking the gates of an identity that is out of service would sign it in.
+        let keys = if out_of_service.is_some() { &[][..] } else { &queue.gates };
+        let closed_gates =
+            keys.iter().filter(|key| !lane.skipped.contains(key)).filter_map(|&key| {
+                let closed = gates[key].gate.check(identity, lane.priority, cx).err()?;
+                if matches!(closed.severity, Severity::Held | Severity::OverBudget) {
+                    gates[key].held_until = closed.not_before.or(gates[key].held_until);
+                }
+                Some(closed)
+            });
+        out_of_service.into_iter().chain(pause).chain(closed_gates)
     }
 
-    fn admit_by_strategy(&mut self, key: CallKey, open: &[IdentityId]) {
-        match self.choose(self.calls[key].queue, Some(open)) {
+    fn admit_by_strategy(&mut self, key: EntryKey, open: &[IdentityId]) {
+        match self.choose(self.entries[key].queue, Some(open)) {
             Ok(Some(identity)) => self.admit(key, identity, false),
             _ => self.refuse(key, Error::misconfigured("the balancing strategy panicked"), None),
         }
     }
 
-    /// Asks the strategy, about the `open` identities or else about all.
+    /// Asks the strategy about the `open` identities, or else about all.
     fn choose(
         &mut self,
         queue: QueueKey,
@@ -222,69 +198,38 @@ impl State {
         }
         let limit = |identity: &Identity| {
             let gates = queue.gates.iter();
-            gates.filter_map(|&gate| self.gates[gate].limit(identity, self.cx.now)).min()
+            gates.filter_map(|&key| self.gates[key].gate.limit(identity, self.cx.now)).min()
         };
         let candidates = Candidates::new(among, &self.identities, &limit, self.cx.now);
         // This may be running in another request's future, or in its destructor.
         catch_unwind(AssertUnwindSafe(|| queue.strategy.pick(candidates).map(|c| c.id()).or(first)))
     }
 
-    /// Takes every gate of the call's queue for `identity`.
-    pub(super) fn admit(&mut self, key: CallKey, identity: IdentityId, forced: bool) {
-        self.wake(key);
-        let call = &mut self.calls[key];
-        let mut attempt = Attempt {
-            identity,
-            serial: self.cx.take_serial(),
-            admitted: self.cx.now,
-            call: call.id(),
-            priority: call.terms.priority,
-            in_flight: self.identities[identity].in_flight + 1,
-            parts: call.terms.parts,
-            forced,
-            is_provisional: false,
-            is_signed: false,
-        };
-        let identity = &mut self.identities[identity];
-        identity.begin(&attempt);
-        let gates = self.queues[call.queue].gates.clone();
-        for &gate in &gates {
-            self.gates[gate].take(identity, &mut attempt);
+    pub(super) fn join_lane(&mut self, key: EntryKey, lane: LaneKey, place: Place) {
+        let entry = &mut self.entries[key];
+        let lanes = &mut self.queues[entry.queue].lanes;
+        if lanes.len() == 0 {
+            self.turns.push_back(entry.queue);
         }
-        if let Some(lease) = &call.terms.lease {
-            lease.begin_attempt(&identity.name);
-        }
-        call.stage = Stage::Admitted(Slot { attempt, gates }, Phase::Offered);
+        lanes.insert(&lane, entry.options.fairness, entry.wait_terms(), (place, key));
+        entry.stage = Stage::Waiting(lane, place);
     }
 
-    /// Takes a call out of line, if it is in one, and has its future polled.
-    pub(super) fn wake(&mut self, key: CallKey) {
-        if let Some(waker) = self.leave_line(key) {
-            self.cx.effects.wakers.push(waker);
+    /// Parks an entry that is waiting. Returns whether it was.
+    pub(super) fn leave_lane(&mut self, key: EntryKey) -> bool {
+        let entry = &mut self.entries[key];
+        let Stage::Waiting(lane, place) = &entry.stage else { return false };
+        let lanes = &mut self.queues[entry.queue].lanes;
+        lanes.remove(lane, entry.options.fairness, (*place, key));
+        if lanes.len() == 0 {
+            self.turns.retain(|&other| other != entry.queue);
         }
+        entry.stage = Stage::Parked;
+        true
     }
 
-    fn join_line(&mut self, key: CallKey, lane: LaneKey, place: Place, waker: Option<Waker>) {
-        let call = &mut self.calls[key];
-        let line = &mut self.queues[call.queue].line;
-        if line.len() == 0 {
-            self.turns.push_back(call.queue);
-        }
-        line.insert(lane, call.terms.fairness, place, key);
-        call.stage = Stage::Waiting { lane, place, waker };
-    }
-
-    #[inline]
-    pub(super) fn leave_line(&mut self, key: CallKey) -> Option<Waker> {
-        let call = &mut self.calls[key];
-        let Stage::Waiting { lane, place, waker } = &mut call.stage else { return None };
-        let queue = &mut self.queues[call.queue];
-        queue.line.remove(*lane, call.terms.fairness, *place, key);
-        if queue.line.len() == 0 {
-            self.turns.retain(|&other| other != call.queue);
-        }
-        let waker = mem::take(waker);
-        call.stage = Stage::Idle;
-        waker
+    /// Has the entry's caller poll it.
+    pub(super) fn wake(&mut self, key: EntryKey) {
+        self.cx.effects.wakers.extend(self.entries[key].waker.take());
     }
 }

@@ -1,219 +1,162 @@
-use super::{CallId, Intent};
-use crate::{
-    Priority,
-    classify::Verdict,
-    clock::bring_forward,
-    pool::{Effects, Identity, IdentityId, IdentitySnapshot},
-};
-use std::{
-    any::Any,
-    task::{Poll, Waker},
-    time::Duration,
-};
-use tokio::{sync::oneshot, time::Instant};
+use super::{Attempt, AttemptOutcome, Closed, GateContext, IdentityId, IdentityView};
+use crate::{Operation, Priority, snapshot::IdentitySnapshot};
+use http::{Extensions, HeaderMap, Method, Request, Uri};
+use std::fmt;
+use tokio::time::Instant;
 
-/// A per-identity condition for sending, as a synchronous state machine.
+/// A rule for when an identity may send. See the [module docs](crate::gate).
 ///
-/// Every `take` is followed by one `settle`, and then or later by one `release`.
-pub(crate) trait Gate: Any + Send {
-    /// Whether a request of this priority could pass now. Claims nothing.
-    fn poll(
-        &mut self,
-        identity: &mut Identity,
-        priority: Priority,
-        cx: &mut Cx,
-    ) -> Result<(), Closed>;
-
-    /// An attempt passes.
-    fn take(&mut self, identity: &Identity, attempt: &mut Attempt);
-
-    /// Whether an attempt that `take` made provisional may be sent. If not, it is queued again.
-    fn confirm(&mut self, _: &Attempt, _: &Intent<'_>, _: &Waker, _: &mut Cx) -> Poll<bool> {
-        Poll::Ready(true)
-    }
-
-    /// The attempt has ended for its caller.
-    fn settle(&mut self, _: &mut Identity, _: &Attempt, _: Fate, _: &mut Cx) {}
-
-    /// The attempt is no longer running at the server.
-    fn release(&mut self, _: &Attempt, _: &mut Cx) {}
-
-    /// News that did not come from an attempt through this gate.
-    fn report(&mut self, _: IdentityId, _: Report, _: &mut Cx) {}
-
-    /// An alarm went off. A gate that still needs one sets it again.
-    fn tick(&mut self, _: &mut Identity, _: &mut Cx) {}
-
-    /// The same, once for all identities, and also after a shutdown.
-    fn keep_alive(&mut self, _: &mut Cx) {}
-
-    /// Whether the process can exit without the gate losing anything.
-    fn is_flushed(&self) -> bool {
+/// Every [`on_admit`](Self::on_admit) is followed by one [`on_finish`](Self::on_finish), and then
+/// or later by one [`on_release`](Self::on_release).
+///
+/// The methods run under the pool's lock, so they must be quick and must not call the pool. If
+/// `check` panics, the requests that it was asked about fail as not sent.
+pub trait Gate: Send + 'static {
+    /// Whether the gate has a say on this request. It is asked when the request joins the queue.
+    ///
+    /// The gate hears nothing of other requests, and those never wait behind one that it holds.
+    fn applies_to(&self, request: &RequestHead<'_>) -> bool {
+        let _ = request;
         true
     }
 
-    /// How many calls the gate lets the identity have in flight, if it limits that.
-    fn limit(&self, _: &Identity, _now: Instant) -> Option<usize> {
+    /// Whether `identity` could send a request of this priority now.
+    ///
+    /// It is asked often, and also about identities that are then not chosen, so count in
+    /// [`on_admit`](Self::on_admit) and not here.
+    fn check(
+        &mut self,
+        identity: IdentityView<'_>,
+        priority: Priority,
+        cx: &mut GateContext,
+    ) -> Result<(), Closed>;
+
+    /// An attempt has passed all gates.
+    fn on_admit(&mut self, attempt: &Attempt) {
+        let _ = attempt;
+    }
+
+    /// The attempt has had its reply, has failed, or was given back unsent.
+    fn on_finish(&mut self, attempt: &Attempt, outcome: &AttemptOutcome, cx: &mut GateContext) {
+        let _ = (attempt, outcome, cx);
+    }
+
+    /// The attempt is no longer running at the server. After a timeout, that is an estimate.
+    fn on_release(&mut self, attempt: &Attempt) {
+        let _ = attempt;
+    }
+
+    /// News of an identity that did not come from an attempt.
+    fn on_report(&mut self, identity: IdentityId, report: Report, cx: &mut GateContext) {
+        let _ = (identity, report, cx);
+    }
+
+    /// The most calls that the gate lets `identity` have in flight, for strategies and snapshots.
+    fn limit(&self, identity: IdentityView<'_>, now: Instant) -> Option<usize> {
+        let _ = (identity, now);
         None
     }
 
-    fn describe(&self, _: &Identity, _: &mut IdentitySnapshot, _now: Instant) {}
+    /// Adds what the gate knows of `identity` to a snapshot of the pool.
+    fn describe(&self, identity: IdentityId, snapshot: &mut IdentitySnapshot, now: Instant) {
+        let _ = (identity, snapshot, now);
+    }
 }
 
+impl<G: Gate + ?Sized> Gate for Box<G> {
+    fn applies_to(&self, request: &RequestHead<'_>) -> bool {
+        (**self).applies_to(request)
+    }
+
+    fn check(
+        &mut self,
+        identity: IdentityView<'_>,
+        priority: Priority,
+        cx: &mut GateContext,
+    ) -> Result<(), Closed> {
+        (**self).check(identity, priority, cx)
+    }
+
+    fn on_admit(&mut self, attempt: &Attempt) {
+        (**self).on_admit(attempt);
+    }
+
+    fn on_finish(&mut self, attempt: &Attempt, outcome: &AttemptOutcome, cx: &mut GateContext) {
+        (**self).on_finish(attempt, outcome, cx);
+    }
+
+    fn on_release(&mut self, attempt: &Attempt) {
+        (**self).on_release(attempt);
+    }
+
+    fn on_report(&mut self, identity: IdentityId, report: Report, cx: &mut GateContext) {
+        (**self).on_report(identity, report, cx);
+    }
+
+    fn limit(&self, identity: IdentityView<'_>, now: Instant) -> Option<usize> {
+        (**self).limit(identity, now)
+    }
+
+    fn describe(&self, identity: IdentityId, snapshot: &mut IdentitySnapshot, now: Instant) {
+        (**self).describe(identity, snapshot, now);
+    }
+}
+
+/// News of an identity, for [`Gate::on_report`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Report {
-    /// The id now belongs to another identity.
+#[non_exhaustive]
+pub enum Report {
+    /// The id now stands for a new identity, so what was known of the old one no longer holds.
     Replaced,
-    /// One failure, such as a token fetch that did not work.
-    Failure,
+    /// The program has [reported it as unhealthy](crate::Pool::report_unhealthy).
     Unhealthy,
+    /// The program has restored it, or given it a new credential.
     Recovered,
+    /// The server answered a [probe](GateContext::probe).
+    ProbeAnswered,
+    /// A probe got no answer, or a server error.
+    ProbeFailed,
 }
 
-/// How an attempt ended.
+/// A request without its body, as a gate sees it.
 #[derive(Clone, Copy)]
-pub(crate) struct Fate {
-    /// `None` if it was given back or abandoned.
-    pub(crate) verdict: Option<Verdict>,
-    pub(crate) may_have_run: bool,
-    /// The server may still be working on it.
-    pub(crate) runs_on: bool,
-    /// Its slot is kept for the response body.
-    pub(crate) drains: bool,
-    pub(crate) latency: Duration,
+#[non_exhaustive]
+pub struct RequestHead<'a> {
+    /// The method.
+    pub method: &'a Method,
+    /// The URI, which may be only a path.
+    pub uri: &'a Uri,
+    /// The headers.
+    pub headers: &'a HeaderMap,
+    /// The extensions, such as a marker type of your own.
+    pub extensions: &'a Extensions,
 }
 
-impl Fate {
-    pub(super) const UNUSED: Self = Self {
-        verdict: None,
-        may_have_run: false,
-        runs_on: false,
-        drains: false,
-        latency: Duration::ZERO,
-    };
-}
-
-/// Orders attempts by when they were admitted, which a clock cannot do within one tick.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Serial(pub(crate) u64);
-
-/// One admission of one request.
-pub(crate) struct Attempt {
-    pub(crate) identity: IdentityId,
-    pub(crate) serial: Serial,
-    pub(crate) admitted: Instant,
-    /// The same for all attempts of one call.
-    pub(crate) call: CallId,
-    pub(crate) priority: Priority,
-    /// The identity's calls in flight in all stacks, this one included.
-    pub(crate) in_flight: usize,
-    /// The requests that it carries: more than one for a batch.
-    pub(crate) parts: u16,
-    /// Admitted by failing open, past gates that were closed.
-    pub(crate) forced: bool,
-    /// It is yet to be [confirmed](Gate::confirm).
-    pub(crate) is_provisional: bool,
-    /// It is to carry the identity's token.
-    pub(crate) is_signed: bool,
-}
-
-/// Why an identity cannot take a request.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Closed {
-    pub(crate) reason: Reason,
-    /// It is certain to stay closed until then.
-    pub(crate) not_before: Option<Instant>,
-    /// When to look again, if nothing happens first.
-    pub(crate) recheck: Option<Instant>,
-    /// Failing open cannot get past it.
-    pub(crate) binding: bool,
-}
-
-/// From the most hopeful to the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Reason {
-    SigningIn,
-    Full,
-    OverBudget,
-    Paused,
-    Held,
-    Broken,
-    Quarantined,
-}
-
-impl Closed {
-    /// Closed until some event, such as a reply.
-    pub(crate) fn because(reason: Reason) -> Self {
-        Self { reason, not_before: None, recheck: None, binding: reason == Reason::Quarantined }
-    }
-
-    pub(crate) fn until(reason: Reason, opens: Instant) -> Self {
-        Self { not_before: Some(opens), recheck: Some(opens), ..Self::because(reason) }
-    }
-
-    pub(crate) fn or_sooner(self) -> Self {
-        Self { not_before: None, ..self }
-    }
-
-    pub(crate) fn binding(self) -> Self {
-        Self { binding: true, ..self }
-    }
-
-    /// For two conditions of one identity, which must both open.
-    pub(super) fn and(self, other: Self) -> Self {
+impl<'a> RequestHead<'a> {
+    /// The head of `request`.
+    pub fn of<B>(request: &'a Request<B>) -> Self {
         Self {
-            reason: self.reason.max(other.reason),
-            not_before: self.not_before.max(other.not_before),
-            recheck: self.recheck.max(other.recheck),
-            binding: self.binding || other.binding,
+            method: request.method(),
+            uri: request.uri(),
+            headers: request.headers(),
+            extensions: request.extensions(),
         }
+    }
+
+    /// Its priority.
+    pub fn priority(&self) -> Priority {
+        self.extensions.get().copied().unwrap_or_default()
+    }
+
+    /// The name of its [`Operation`], or else its method.
+    pub fn operation(&self) -> &'a str {
+        self.extensions.get().map_or(self.method.as_str(), |Operation(name)| name)
     }
 }
 
-/// The present, and the means to ask for anything that needs a runtime.
-#[repr(C)]
-pub(crate) struct Cx {
-    pub(crate) now: Instant,
-    next_serial: Serial,
-    pub(crate) effects: Effects,
-    alarm: Option<Instant>,
-    /// Set by a gate as it settles an attempt, to hold the reply back for a moment.
-    pub(crate) hold_reply_for: Option<oneshot::Receiver<()>>,
-}
-
-impl Cx {
-    pub(super) fn new(now: Instant) -> Self {
-        Self {
-            now,
-            effects: Effects::default(),
-            next_serial: Serial(1),
-            alarm: None,
-            hold_reply_for: None,
-        }
-    }
-
-    /// Every attempt admitted so far is before this one.
-    pub(crate) fn next_serial(&self) -> Serial {
-        self.next_serial
-    }
-
-    pub(super) fn take_serial(&mut self) -> Serial {
-        let serial = self.next_serial;
-        self.next_serial.0 += 1;
-        serial
-    }
-
-    pub(crate) fn wake_at(&mut self, at: Instant) {
-        if bring_forward(&mut self.alarm, at) {
-            self.effects.alarm_moved = true;
-        }
-    }
-
-    pub(crate) fn alarm(&self) -> Option<Instant> {
-        self.alarm
-    }
-
-    pub(super) fn take_due_alarm(&mut self) -> bool {
-        self.alarm.take_if(|alarm| *alarm <= self.now).is_some()
+/// Only the method, since the rest can name a row.
+impl fmt::Debug for RequestHead<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestHead").field("method", self.method).finish_non_exhaustive()
     }
 }

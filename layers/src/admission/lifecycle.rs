@@ -1,333 +1,361 @@
-//! The life of a call in its pool: it enters, learns of its slot, and ends.
+//! What a request's futures tell the pool and ask of it, from entering a queue to the end.
 
 use super::{
-    CallId, Fate, Intent, QueueHandle, State,
-    call::{Call, CallKey, Phase, Slot, Stage, Terms},
-    gates::{GateKey, GateSet},
-    latency::UNINFORMED_HOLD,
-    line::Place,
-    queue::QueueKey,
+    AttemptOutcome, CallId, Confirmation, EntryId, FormedBatch, GateKey, GateSet, QueueKey,
+    RequestHead, RequestOptions, SlotUse, State,
+    entry::{Entry, EntryKey, Phase, Slot, Stage},
+    lanes::Place,
+    slots::POLL_CHECK_PERIOD,
 };
-use crate::{
-    Error, WaitLimit,
-    auth::Tokens,
-    classify::{Signals, Verdict},
-    clock::{after, bring_forward},
-    handle::Handle,
-};
+use crate::{Delivery, Error, clock::after, verdict::Verdict};
 use http::HeaderValue;
 use smol_str::SmolStr;
-use std::{
-    mem,
-    sync::Arc,
-    task::{Poll, Waker},
-    time::Duration,
-};
-use tokio::{sync::oneshot, time::Instant};
+use std::{mem, task::Waker, time::Duration};
+use tokio::time::Instant;
 
-/// Where a call stands, as its future sees it.
-pub(super) enum Standing {
-    Admitted(Pass),
+const SENT_TWICE: &str = "a layer between the balancer and a gate sent one admission twice, or \
+    after its caller had left; move that layer outside IdentityBalancerLayer";
+
+/// Where an entry stands, as its future sees it.
+pub(crate) enum AdmissionStatus {
+    Admitted(Admission),
+    /// Its slot has gone to a batch of it and others, which the future must have sent.
+    Batched(FormedBatch),
+    Waiting {
+        expires: Option<Instant>,
+    },
     Refused(Error),
-    Waiting { deadline: Option<Instant> },
 }
 
-/// The future that asks where its call stands.
-pub(super) struct Asker<'a> {
-    pub(super) intent: Intent<'a>,
-    /// Given if the request has yet to leave its admitter, and so can go in a batch.
-    pub(super) queue: Option<&'a Handle<QueueHandle>>,
+#[derive(Clone)]
+pub(crate) struct Admission {
+    pub(crate) identity: SmolStr,
+    /// The gates that it has passed, and those that do not apply to it.
+    pub(crate) gates: GateSet,
+    /// What a gate gave with its [`Confirmation`].
+    pub(crate) grant: Option<HeaderValue>,
 }
 
-pub(super) struct Pass {
-    pub(super) identity: SmolStr,
-    pub(super) gates: GateSet,
-    pub(super) token: Option<HeaderValue>,
-    pub(super) timeout: Instant,
-}
-
-/// How an attempt ended.
-pub(super) struct Ending {
-    pub(super) verdict: Option<Verdict>,
-    pub(super) signals: Signals,
-    pub(super) failure: Option<Arc<str>>,
-    /// The slot is freed unless it is to be kept in this phase.
-    pub(super) keep: Option<Phase>,
-}
-
-/// What the pool knew of a call when it ended.
-pub(super) struct Account {
-    pub(super) call: CallId,
-    pub(super) wait_limit: WaitLimit,
-    pub(super) waited: Duration,
-    /// The identity and the time it took, if the call held a slot.
-    pub(super) attempt: Option<(SmolStr, Duration)>,
-    pub(super) unproven: bool,
-    pub(super) hold_reply_for: Option<oneshot::Receiver<()>>,
+/// What the pool knew of an entry when it ended.
+pub(crate) struct EntrySummary {
+    pub(crate) call: CallId,
+    pub(crate) waited: Duration,
+    /// The identity and the latency, if it was sent.
+    pub(crate) attempt: Option<(SmolStr, Duration)>,
+    /// No identity has had an answer yet, so the pool's settings may be wrong.
+    pub(crate) is_unproven: bool,
 }
 
 impl State {
-    pub(super) fn enter(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
-        let is_new = terms.replay.is_none();
-        let entry = self.insert_call(queue, terms);
-        self.seek_admission(entry.0, is_new);
-        entry
-    }
-
-    #[inline]
-    pub(super) fn insert_call(&mut self, queue: QueueKey, terms: Terms) -> (CallKey, CallId) {
-        self.last_entry.0 += 1;
-        let place = terms.replay.as_ref().filter(|r| r.keeps_place).map(|r| Place::front(r.call));
-        let key = self.calls.insert(Call {
-            entry: self.last_entry,
+    /// Makes an entry. It joins its queue at the first [`poll_entry`](Self::poll_entry).
+    pub(crate) fn add_entry(&mut self, queue: QueueKey, options: RequestOptions) -> EntryId {
+        self.last_arrival.0 += 1;
+        if let Some(watch) = &options.send_watch {
+            watch.note_queued();
+        }
+        let replay = options.replay.as_ref().filter(|replay| replay.keeps_place);
+        let key = self.entries.insert(Entry {
+            arrival: self.last_arrival,
             queue,
             entered: self.cx.now,
-            terms,
-            place,
-            stage: Stage::Idle,
-            owner: None,
+            skipped: GateSet::new(),
+            place: replay.map(|replay| Place::front(replay.call)),
+            options,
+            resumed: None,
+            stage: Stage::Parked,
+            waker: None,
+            was_polled: false,
+            is_cancelled: false,
+            is_orphan: false,
+            slot_timer: None,
         });
-        (key, self.last_entry)
+        EntryId { key, arrival: self.last_arrival }
     }
 
-    /// Tells a call's future where it stands. A slot that it learns of counts as used from now on.
-    pub(super) fn standing(&mut self, key: CallKey, waker: &Waker, asker: &Asker<'_>) -> Standing {
-        let mut may_board = true;
-        loop {
-            let call = &mut self.calls[key];
-            let settings = &self.queues[call.queue].settings;
-            let is_waiting = matches!(call.stage, Stage::Waiting { .. });
-            let deadline = is_waiting.then(|| call.deadline(settings)).flatten();
-            match &mut call.stage {
-                Stage::Waiting { .. } if deadline.is_some_and(|at| at <= self.cx.now) => {
-                    self.expire(key);
-                }
-                Stage::Waiting { waker: stored, .. } | Stage::Carried { waker: stored } => {
-                    match stored {
-                        Some(stored) => stored.clone_from(waker),
-                        None => *stored = Some(waker.clone()),
-                    }
-                    return Standing::Waiting { deadline };
-                }
-                Stage::Admitted(Slot { attempt, gates }, phase @ Phase::Offered) => {
-                    let identity = &self.identities[attempt.identity];
-                    if self.shut_down || identity.has_closed_since(attempt, self.cx.now) {
-                        self.requeue(key);
-                        continue;
-                    }
-                    if attempt.is_provisional {
-                        let mut answers = gates.iter().map(|&gate| {
-                            self.gates[gate].confirm(attempt, &asker.intent, waker, &mut self.cx)
-                        });
-                        match answers.find(|answer| *answer != Poll::Ready(true)) {
-                            None => attempt.is_provisional = false,
-                            Some(Poll::Pending) => return Standing::Waiting { deadline: None },
-                            Some(Poll::Ready(_)) => self.requeue(key),
-                        }
-                        continue;
-                    }
-                    if let Some((seat, queue)) =
-                        call.terms.seat.as_ref().zip(asker.queue.filter(|_| may_board))
-                    {
-                        let seat = seat.clone();
-                        may_board = self.board(key, &seat, queue);
-                        continue;
-                    }
-                    *phase = Phase::Sent;
-                    attempt.admitted = self.cx.now;
-                    call.owner.get_or_insert_with(|| waker.clone());
-                    let timeout = after(self.cx.now, settings.attempt_timeout);
-                    if bring_forward(&mut self.next_timeout, timeout) {
-                        self.cx.wake_at(timeout);
-                    }
-                    return Standing::Admitted(Pass {
-                        identity: identity.name.clone(),
-                        gates: gates.clone(),
-                        token: identity
-                            .tokens
-                            .as_ref()
-                            .filter(|_| attempt.is_signed)
-                            .and_then(Tokens::header),
-                        timeout,
-                    });
-                }
-                stage => {
-                    return Standing::Refused(match mem::replace(stage, Stage::Idle) {
-                        Stage::Refused(error) => error,
-                        other => {
-                            *stage = other;
-                            Error::misconfigured(SENT_TWICE)
-                        }
-                    });
-                }
-            }
-        }
-    }
-
-    /// Adds a gate to a call's queue, and has the call admitted anew with it.
-    pub(super) fn enlist(&mut self, key: CallKey, gate: GateKey, keep_identity: bool) {
-        let call = &mut self.calls[key];
-        let gates = &mut self.queues[call.queue].gates;
-        if !gates.contains(&gate) {
-            gates.push(gate);
-        }
-        if let Stage::Admitted(slot, Phase::Sent) = &call.stage {
-            if keep_identity {
-                call.terms.pinned = Some(self.identities[slot.attempt.identity].name.clone());
-            }
-            self.requeue(key);
-        }
-    }
-
-    /// Whether `key` still refers to the call that entered as `entry`.
-    pub(super) fn is_current(&self, key: CallKey, entry: CallId) -> bool {
-        self.calls.get(key).is_some_and(|call| call.entry == entry)
-    }
-
-    /// The same, and its caller has not left, so that its queue is still there.
-    pub(super) fn is_awaited(&self, key: CallKey, entry: CallId) -> bool {
-        self.is_current(key, entry)
-            && !matches!(
-                self.calls[key].stage,
-                Stage::Admitted(_, Phase::Abandoned | Phase::Draining)
-            )
-    }
-
-    /// When the call's attempt times out, unless a gate has queued it again.
-    pub(super) fn timeout_of(&self, key: CallKey) -> Option<Instant> {
-        let call = &self.calls[key];
-        let Stage::Admitted(slot, Phase::Sent) = &call.stage else { return None };
-        Some(after(slot.attempt.admitted, self.queues[call.queue].settings.attempt_timeout))
-    }
-
-    /// Publishes what a call showed and frees its slot, in one step.
-    pub(super) fn finish(&mut self, key: CallKey, ending: Ending) -> Account {
-        let now = self.cx.now;
-        let call = &self.calls[key];
-        let mut account = Account {
-            call: call.id(),
-            wait_limit: call.wait_limit(&self.queues[call.queue].settings),
-            waited: Duration::ZERO,
-            attempt: None,
-            unproven: false,
-            hold_reply_for: None,
+    /// Takes the entry as far as it can go now. A slot that this returns counts as used.
+    ///
+    /// Only a request that has not been handed to any inner layer `may_batch`.
+    pub(crate) fn poll_entry(
+        &mut self,
+        id: EntryId,
+        request: &RequestHead<'_>,
+        may_batch: bool,
+        waker: &Waker,
+    ) -> AdmissionStatus {
+        let Some(key) = self.key_of(id).filter(|&key| !self.entries[key].is_cancelled) else {
+            return AdmissionStatus::Refused(Error::misconfigured(SENT_TWICE));
         };
-        let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &call.stage else {
-            account.waited = now - call.entered;
-            self.remove_call(key);
+        let mut has_joined = false;
+        let status = loop {
+            let entry = &mut self.entries[key];
+            match &entry.stage {
+                Stage::Parked => self.join_queue(key, request, mem::replace(&mut has_joined, true)),
+                Stage::Waiting(..) => match entry.wait_terms().expires {
+                    Some(at) if at <= self.cx.now => self.expire(key),
+                    expires => break AdmissionStatus::Waiting { expires },
+                },
+                Stage::InBatch => match entry.options.deadline {
+                    Some(at) if at <= self.cx.now => {
+                        return AdmissionStatus::Refused(Error::past_deadline(Delivery::Unknown));
+                    }
+                    expires => break AdmissionStatus::Waiting { expires },
+                },
+                Stage::Admitted(_, Phase::Offered | Phase::Confirming) => {
+                    if let Some(status) = self.take_offer(key, request, may_batch, waker) {
+                        break status;
+                    }
+                }
+                Stage::Refused(_) => {
+                    if let Stage::Refused(error) = mem::replace(&mut entry.stage, Stage::Parked) {
+                        return AdmissionStatus::Refused(error);
+                    }
+                }
+                _ => return AdmissionStatus::Refused(Error::misconfigured(SENT_TWICE)),
+            }
+        };
+        if !matches!(status, AdmissionStatus::Admitted(_)) {
+            self.note_poll(id, waker);
+        }
+        status
+    }
+
+    fn join_queue(&mut self, key: EntryKey, request: &RequestHead<'_>, has_joined: bool) {
+        let entry = &mut self.entries[key];
+        // A batch keeps the gates of its members.
+        if entry.options.parts == 1 {
+            let gates = self.queues[entry.queue].gates.iter().copied();
+            entry.skipped =
+                gates.filter(|&key| !self.gates[key].gate.applies_to(request)).collect();
+        }
+        let is_new = entry.place.is_none() && entry.options.replay.is_none();
+        if !has_joined && entry.entered < self.cx.now {
+            entry.resumed = Some(self.cx.now);
+            self.reopen_oldest_offer();
+            self.seek_admission(key, is_new);
             self.dispatch();
-            return account;
-        };
-        let (id, latency) = (attempt.identity, now - attempt.admitted);
-        let identity = &mut self.identities[id];
-        // Most calls have not waited, and subtracting instants is slow for code under the lock.
-        if attempt.admitted > call.entered {
-            account.waited = attempt.admitted - call.entered;
+        } else {
+            self.seek_admission(key, is_new);
         }
-        account.attempt = Some((identity.name.clone(), latency));
-        identity.observe(ending.signals);
-        if ending.failure.is_some() {
-            identity.last_failure = ending.failure;
-        }
+    }
 
-        let may_have_run = ending.verdict.map_or(ending.keep.is_some(), Verdict::may_have_run);
-        let (runs_on, drains) =
-            (ending.keep == Some(Phase::Abandoned), ending.keep == Some(Phase::Draining));
-        self.settle(key, Fate { verdict: ending.verdict, may_have_run, runs_on, drains, latency });
-        if self.cx.hold_reply_for.is_some() {
-            account.hold_reply_for = self.cx.hold_reply_for.take();
+    /// `None` if the entry has had to give the slot up.
+    fn take_offer(
+        &mut self,
+        key: EntryKey,
+        request: &RequestHead<'_>,
+        may_batch: bool,
+        waker: &Waker,
+    ) -> Option<AdmissionStatus> {
+        self.offers.lapses = 0;
+        if self.entries[key].options.deadline.is_some_and(|at| at <= self.cx.now) {
+            return self.refuse_offer(key);
         }
-        match (&mut self.calls[key].stage, ending.keep) {
-            (Stage::Admitted(_, phase), Some(keep)) => *phase = keep,
-            _ => self.remove_call(key),
-        }
-        if runs_on {
-            let until = now + self.abandoned_hold().unwrap_or(UNINFORMED_HOLD);
-            self.abandoned.insert((until, key));
-            self.cx.wake_at(until);
-            self.cx.effects.depends_on_timer = true;
-        }
-        self.cx.effects.changed |= self.shut_down;
-
-        self.dispatch();
-        match ending.verdict {
-            Some(Verdict::Answered) => {
-                if !self.has_worked {
-                    self.has_worked = true;
-                }
-                self.latencies.record(latency, now);
+        let grant = match self.confirm(key, request, waker) {
+            Confirmation::Granted(grant) => grant,
+            Confirmation::Pending => return Some(AdmissionStatus::Waiting { expires: None }),
+            Confirmation::Denied => {
+                self.take_slot_back(key);
+                return None;
             }
-            Some(_) => {
-                self.review();
-                account.unproven = !self.has_worked;
-            }
-            None => {}
-        }
-        account
-    }
-
-    /// The call's owner has gone.
-    pub(super) fn leave(&mut self, key: CallKey, verdict: Option<Verdict>) {
-        let ending = Ending {
-            verdict,
-            signals: Signals::default(),
-            failure: None,
-            keep: verdict.is_none().then_some(Phase::Abandoned),
         };
-        self.cx.effects.changed |= self.shut_down;
-        self.finish(key, ending);
-    }
-
-    /// Takes back a slot that was not used, and puts the call back in its place.
-    fn requeue(&mut self, key: CallKey) {
-        self.settle(key, Fate::UNUSED);
-        self.release(key);
-        self.cx.effects.changed |= self.shut_down;
-        let call = &mut self.calls[key];
-        call.place = call.place.or(Some(Place::front(call.id())));
-        self.seek_admission(key, false);
-    }
-
-    fn settle(&mut self, key: CallKey, fate: Fate) {
-        let call = &self.calls[key];
-        let Stage::Admitted(Slot { attempt, gates }, _) = &call.stage else { return };
+        if may_batch && let Some(batch) = self.form_batch(key) {
+            return Some(AdmissionStatus::Batched(batch));
+        }
+        let entry = &mut self.entries[key];
+        if entry.options.send_watch.as_ref().is_some_and(|watch| !watch.try_send()) {
+            return self.refuse_offer(key);
+        }
+        let Stage::Admitted(Slot { attempt, gates }, phase) = &mut entry.stage else { return None };
+        (*phase, attempt.admitted) = (Phase::Sent, self.cx.now);
         let identity = &mut self.identities[attempt.identity];
-        identity.settle(attempt, fate.verdict, &self.cx);
-        for &gate in gates {
-            self.gates[gate].settle(identity, attempt, fate, &mut self.cx);
+        if entry.options.attempt_timeout > self.queues[entry.queue].settings.attempt_timeout {
+            let due = after(self.cx.now, entry.options.attempt_timeout);
+            identity.long_call_due = identity.long_call_due.max(Some(due));
         }
-        if call.terms.lease.as_ref().is_some_and(|lease| lease.end_attempt(fate.may_have_run)) {
-            self.reroute_leases(attempt.identity);
+        let gates = gates.iter().chain(&entry.skipped).copied().collect();
+        let admission = Admission { identity: identity.name.clone(), gates, grant };
+        if entry.options.is_caller_driven {
+            self.set_slot_timer(key, Some(POLL_CHECK_PERIOD));
         }
+        Some(AdmissionStatus::Admitted(admission))
     }
 
-    fn release(&mut self, key: CallKey) {
-        let stage = &mut self.calls[key].stage;
-        if let Stage::Admitted(Slot { attempt, gates }, _) = stage {
-            self.identities[attempt.identity].in_flight -= 1;
-            gates.iter().for_each(|&gate| self.gates[gate].release(attempt, &mut self.cx));
-            for (orphan, slots) in &mut self.orphans {
-                *slots -= usize::from(gates.contains(orphan));
+    /// Ends a call whose time ran out before its caller came for the slot.
+    fn refuse_offer(&mut self, key: EntryKey) -> Option<AdmissionStatus> {
+        self.take_slot_back(key);
+        self.refuse(key, Error::past_deadline(Delivery::NotSent), None);
+        None
+    }
+
+    /// Checks that nothing has closed since the offer was made, and asks each gate.
+    fn confirm(&mut self, key: EntryKey, request: &RequestHead<'_>, waker: &Waker) -> Confirmation {
+        let Stage::Admitted(Slot { attempt, gates }, phase) = &mut self.entries[key].stage else {
+            return Confirmation::Denied;
+        };
+        let identity = &self.identities[attempt.identity];
+        if self.cx.is_shut_down || identity.has_closed_since(attempt, self.cx.now) {
+            return Confirmation::Denied;
+        }
+        let mut grant = None;
+        for &gate in gates.iter() {
+            match self.gates[gate].gate.confirm(attempt, request, waker, &mut self.cx) {
+                Confirmation::Granted(value) => grant = grant.or(value),
+                Confirmation::Denied => return Confirmation::Denied,
+                Confirmation::Pending => {
+                    if mem::replace(phase, Phase::Confirming) == Phase::Offered {
+                        let serial = attempt.serial;
+                        self.ensure_offer_is_timed(key, serial);
+                    }
+                    return Confirmation::Pending;
+                }
             }
-            *stage = Stage::Idle;
         }
-        if !self.orphans.is_empty() {
-            self.drop_unused_orphans();
+        Confirmation::Granted(grant)
+    }
+
+    /// Notes that the entry's caller is still polling, and how to wake it.
+    pub(crate) fn note_poll(&mut self, id: EntryId, waker: &Waker) {
+        let Some(entry) = self.key_of(id).map(|key| &mut self.entries[key]) else { return };
+        entry.was_polled = true;
+        match &mut entry.waker {
+            Some(stored) => stored.clone_from(waker),
+            None => entry.waker = Some(waker.clone()),
         }
     }
 
-    pub(super) fn remove_call(&mut self, key: CallKey) {
-        match self.calls[key].stage {
-            Stage::Waiting { .. } => drop(self.leave_line(key)),
-            Stage::Admitted(_, Phase::Offered) => self.settle(key, Fate::UNUSED),
-            _ => {}
+    /// Adds a gate to the queue of an entry that was admitted without it, and parks the entry.
+    pub(crate) fn add_gate_to_queue(&mut self, id: EntryId, gate: GateKey, keeps_identity: bool) {
+        let Some(key) = self.key_of(id) else { return };
+        let entry = &mut self.entries[key];
+        let Stage::Admitted(slot, Phase::Sent) = &entry.stage else { return };
+        if keeps_identity {
+            entry.options.pinned = Some(slot.attempt.identity_name.clone());
+        }
+        if let Some(watch) = &entry.options.send_watch {
+            watch.note_not_run();
+        }
+        let queue = &mut self.queues[entry.queue];
+        if !queue.gates.contains(&gate) {
+            queue.gates.push(gate);
+            // Only their own futures can ask whether the gate applies to the waiting requests.
+            for other in queue.lanes.iter().flat_map(|lane| lane.entries()).collect::<Vec<_>>() {
+                self.leave_lane(other);
+                self.wake(other);
+            }
+        }
+        self.take_slot_back(key);
+    }
+
+    /// When the entry was sent, unless a gate has put it back in the queue.
+    pub(crate) fn sent_at(&self, id: EntryId) -> Option<Instant> {
+        match &self.entries[self.key_of(id)?].stage {
+            Stage::Admitted(Slot { attempt, .. }, Phase::Sent | Phase::Finished(_))
+            | Stage::Released(attempt) => Some(attempt.admitted),
+            _ => None,
+        }
+    }
+
+    /// The entry's caller has gone, while its attempt runs in a task. Returns whether it may have
+    /// been sent. If not, it never will be.
+    pub(crate) fn cancel(&mut self, id: EntryId) -> bool {
+        let Some(key) = self.key_of(id) else { return true };
+        self.entries[key].is_cancelled = true;
+        self.wake(key);
+        self.sent_at(id).is_some()
+    }
+
+    pub(crate) fn is_cancelled(&self, id: EntryId) -> bool {
+        self.key_of(id).is_none_or(|key| self.entries[key].is_cancelled)
+    }
+
+    /// Publishes what an attempt showed and frees its slot, in one step, so that no request slips
+    /// in between a throttle and its pause. The entry stays only if its body is to be drained.
+    pub(crate) fn finish(&mut self, id: EntryId, mut outcome: AttemptOutcome) -> EntrySummary {
+        let (key, now, sent_at) = (id.key, self.cx.now, self.sent_at(id));
+        let entry = &mut self.entries[key];
+        let mut summary = EntrySummary {
+            call: entry.call(),
+            waited: sent_at.unwrap_or(now) - entry.entered,
+            attempt: None,
+            is_unproven: !self.has_worked,
+        };
+        let (Stage::Admitted(Slot { attempt, .. }, Phase::Sent | Phase::Finished(_))
+        | Stage::Released(attempt)) = &entry.stage
+        else {
+            self.leave(id);
+            return summary;
+        };
+        let identity = &mut self.identities[attempt.identity];
+        identity.observe(outcome.signals);
+        (outcome.latency, outcome.signals) = (now - attempt.admitted, identity.signals);
+        summary.attempt = Some((identity.name.clone(), outcome.latency));
+        if outcome.failure.is_some() {
+            identity.last_failure.clone_from(&outcome.failure);
+        }
+        if let Some(watch) = entry.options.send_watch.as_ref().filter(|_| !outcome.may_have_run()) {
+            watch.note_not_run();
+        }
+
+        entry.is_orphan = outcome.slot_use != SlotUse::Draining;
+        let (idle_timeout, phase) = (entry.options.idle_timeout, entry.phase());
+        if phase == Some(Phase::Sent) {
+            self.publish(key, &outcome);
+        } else {
+            // The gates have been told that it was abandoned, but a pause must still be kept.
+            identity.finish(attempt, outcome.verdict, &self.cx);
+        }
+        match outcome.slot_use {
+            SlotUse::Draining => self.keep_slot(key, SlotUse::Draining, idle_timeout),
+            SlotUse::Abandoned if phase.is_some() => {
+                let run_on = self.latencies.run_on().unwrap_or(super::DEFAULT_RUN_ON);
+                self.keep_slot(key, SlotUse::Abandoned, run_on);
+            }
+            _ => self.remove_entry(key),
+        }
+
+        if outcome.verdict == Some(Verdict::Answered) {
+            self.has_worked = true;
+            self.latencies.record_answer(outcome.latency, now);
+        }
+        self.dispatch();
+        if outcome.verdict.is_some_and(|verdict| verdict != Verdict::Answered) {
+            self.review();
+        }
+        summary
+    }
+
+    /// The response body has moved, so its slot is kept for another idle timeout.
+    pub(crate) fn renew_drain(&mut self, id: EntryId) {
+        if let Some(key) = self.key_of(id) {
+            self.keep_slot(key, SlotUse::Draining, self.entries[key].options.idle_timeout);
+        }
+    }
+
+    /// The entry's guard has gone.
+    pub(crate) fn leave(&mut self, id: EntryId) {
+        let Some(key) = self.key_of(id) else { return };
+        self.abandon(key);
+        if self.entries[key].phase() == Some(Phase::Finished(SlotUse::Abandoned)) {
+            self.entries[key].is_orphan = true;
+        } else {
+            self.remove_entry(key);
+        }
+        self.dispatch();
+    }
+
+    pub(super) fn remove_entry(&mut self, key: EntryKey) {
+        self.leave_lane(key);
+        if let Some(Phase::Offered | Phase::Confirming) = self.entries[key].phase() {
+            self.publish(key, &AttemptOutcome::default());
         }
         self.release(key);
-        let seat = self.calls.remove(key).terms.into_seat().and_then(Arc::into_inner);
-        // A seat owns a stack, whose last owner must not drop it under the lock.
-        seat.into_iter().for_each(|seat| self.cx.effects.discard(seat));
+        // A batchable request owns a stack, whose last owner must not drop it under the lock.
+        if let Some(batchable) = self.entries.remove(key).options.batchable {
+            self.cx.effects.discard(batchable);
+        }
+    }
+
+    pub(super) fn key_of(&self, id: EntryId) -> Option<EntryKey> {
+        self.entries.get(id.key).is_some_and(|entry| entry.arrival == id.arrival).then_some(id.key)
     }
 }
-
-pub(super) const SENT_TWICE: &str = "a layer between the balancer and a gate sent one admission \
-    twice, or after its caller had left; move that layer outside IdentityBalancerLayer";

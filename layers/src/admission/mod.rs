@@ -1,37 +1,51 @@
-//! The machinery that the balancer and the per-identity layers share.
+//! Decides which request goes when, and as which identity.
 //!
-//! [`State`] makes every decision, under the pool's lock and free of I/O. A request enters a
-//! queue, and is admitted once some identity has every [`Gate`] of that queue open. [`Admit`] is
-//! the future that takes it there, sends it, and reports the verdict. [`Gated`] is the service of
-//! every gate layer.
+//! [`State`] makes every decision, under the lock in [`Shared`] and free of I/O. A request becomes
+//! an entry of a queue, and is offered a slot once some identity has all its [`Gate`]s open. This
+//! module knows no layer: layers take part through [`Gate`], [`PoolGate`], [`Strategy`] and
+//! [`Batchable`].
 
-mod admit;
-mod boarding;
-mod call;
-mod claim;
+mod attempt;
+mod closed;
+mod coalesce;
+mod context;
 mod dispatch;
+mod entry;
 mod gate;
-mod gated;
-mod gates;
-mod intent;
+mod identities;
+mod identity;
+mod lanes;
 mod latency;
 mod lifecycle;
-mod line;
-mod patience;
+mod lock;
+mod offers;
+mod pool_gate;
 mod queue;
+mod slots;
 mod state;
+mod strategy;
+mod wait_policy;
 
-pub(crate) use admit::Admit;
-pub(crate) use boarding::{Departure, Passenger};
-pub(crate) use call::{CallId, Replay};
-pub(crate) use claim::Claim;
-pub use claim::Ticket;
-pub(crate) use gate::{Attempt, Closed, Cx, Fate, Gate, Reason, Report, Serial};
-pub use gated::GateFuture;
-pub(crate) use gated::{Gated, gate_service};
-pub(crate) use gates::GateHandle;
-pub(crate) use intent::Intent;
-pub(crate) use latency::UNINFORMED_HOLD;
-pub(crate) use patience::UNPROVEN_PATIENCE;
-pub(crate) use queue::{QueueHandle, Settings};
-pub(crate) use state::State;
+pub use {
+    attempt::{Attempt, AttemptOutcome},
+    closed::{Closed, Severity},
+    context::GateContext,
+    gate::{Gate, Report, RequestHead},
+    identity::{IdentityId, IdentityView},
+    queue::WhenUnavailable,
+    strategy::{Candidate, Candidates, LeastLoaded, Strategy},
+};
+pub(crate) use {
+    attempt::{CallId, Serial, SlotUse},
+    coalesce::{BatchMember, Batchable, FormedBatch, Waiting},
+    entry::{EntryId, Replay, RequestOptions},
+    identities::{Identities, PerIdentity},
+    identity::Identity,
+    latency::DEFAULT_RUN_ON,
+    lifecycle::{Admission, AdmissionStatus, EntrySummary},
+    lock::Shared,
+    pool_gate::{Confirmation, GateKey, GateSet, PoolGate, PublicGate},
+    queue::{QueueKey, Settings},
+    state::State,
+    wait_policy::UNPROVEN_TIMEOUT,
+};

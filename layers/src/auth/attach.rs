@@ -1,20 +1,22 @@
 //! Gives a request its token, if it is bound for the environment's origin.
 
-use crate::{Error, ErrorKind, Origin, Pool};
-use http::{HeaderValue, Request, Uri, header};
+use crate::{Error, ErrorKind, Origin, Pool, Ticket, gate::Prepare};
+use http::{Request, Uri, header};
 
-#[inline]
-pub(crate) fn attach<B>(
-    token: Option<HeaderValue>,
-    pool: &Pool,
-    request: &mut Request<B>,
-) -> Result<(), Error> {
-    let origin = pool.environment().ok_or_else(no_credential)?.origin();
-    if !origin.contains(request.uri()) {
-        *request.uri_mut() = address(request.uri(), origin)?;
+#[derive(Clone, Debug)]
+pub(super) struct AttachToken;
+
+impl Prepare for AttachToken {
+    #[inline]
+    fn prepare<B>(pool: &Pool, request: &mut Request<B>) -> Result<(), Error> {
+        let origin = pool.environment().ok_or_else(no_credential)?.origin();
+        if !origin.contains(request.uri()) {
+            *request.uri_mut() = address(request.uri(), origin)?;
+        }
+        let token = request.extensions_mut().get_mut().and_then(Ticket::take_token);
+        request.headers_mut().insert(header::AUTHORIZATION, token.ok_or_else(no_credential)?);
+        Ok(())
     }
-    request.headers_mut().insert(header::AUTHORIZATION, token.ok_or_else(no_credential)?);
-    Ok(())
 }
 
 fn address(uri: &Uri, origin: &Origin) -> Result<Uri, Error> {

@@ -39,20 +39,15 @@
 //! ```
 
 mod attach;
-mod renewal;
-mod source;
-mod tokens;
 
-pub(crate) use attach::attach;
-pub use source::{Token, TokenError, TokenFuture, TokenSource};
-pub(crate) use tokens::{Tokens, poll_token};
+pub use crate::credentials::{Token, TokenError, TokenFuture, TokenSource};
 
 use crate::{
     Pool,
-    admission::{GateHandle, Gated, gate_service},
+    gate::{GateHandle, GatedBy, gate_service},
 };
+use attach::AttachToken;
 use std::sync::Arc;
-use tokens::TokenGate;
 use tower::Layer;
 
 /// Applies [`BearerAuth`]. See the [module docs](self).
@@ -66,7 +61,7 @@ pub struct BearerAuthLayer {
 impl BearerAuthLayer {
     /// Signs in with the credentials of the identities of `pool`.
     pub fn new(pool: &Pool) -> Self {
-        Self { gate: GateHandle::new(pool, TokenGate) }
+        Self { gate: GateHandle::credentials(pool) }
     }
 }
 
@@ -74,11 +69,11 @@ impl<S> Layer<S> for BearerAuthLayer {
     type Service = BearerAuth<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        BearerAuth(Gated::new(inner, &self.gate))
+        BearerAuth(GatedBy::new(inner, &self.gate))
     }
 }
 
 gate_service! {
     /// Attaches each identity's bearer token. See the [module docs](self).
-    BearerAuth, signs: true
+    BearerAuth, AttachToken
 }

@@ -1,9 +1,6 @@
-use super::{IdentityBalancer, Strategy};
+use super::{IdentityBalancer, Strategy, WhenUnavailable};
 use crate::{
-    Pool, WaitLimit,
-    admission::{QueueHandle, Settings},
-    classify::Classify,
-    handle::Handle,
+    Pool, WaitLimit, admission::Settings, classify::Classify, gate::QueueHandle, handle::Handle,
 };
 use std::{fmt, sync::Arc, time::Duration};
 use tower::Layer;
@@ -36,21 +33,6 @@ impl<S> Layer<S> for IdentityBalancerLayer {
     }
 }
 
-/// What to do with a request when every identity is paused or full.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum WhenUnavailable {
-    /// Wait, for as long as its [`WaitLimit`] allows.
-    #[default]
-    Wait,
-    /// Fail as not sent. It still waits for a token that is on its way.
-    FailFast,
-    /// Send it anyway, as the identity that is nearest to being available. Replays still wait, and
-    /// an identity that is quarantined or has no token is never used.
-    ///
-    /// Sending during a pause can lengthen it. It never gets past a shared budget.
-    FailOpen,
-}
-
 /// The settings of an [`IdentityBalancerLayer`].
 #[must_use]
 pub struct IdentityBalancerBuilder {
@@ -77,11 +59,12 @@ impl IdentityBalancerBuilder {
         self
     }
 
-    /// How many requests may wait before new ones are refused. The default is 10,000.
+    /// How many requests may wait before new ones are refused. By default there is no
+    /// limit, since each waiting request is a future that its caller holds anyway.
     ///
     /// An interactive request is refused only when this many interactive ones are waiting.
     pub fn max_waiting(mut self, requests: usize) -> Self {
-        self.settings.most_waiting = requests;
+        self.settings.max_waiting = requests;
         self
     }
 
@@ -94,8 +77,9 @@ impl IdentityBalancerBuilder {
         self
     }
 
-    /// How long one attempt may take, up to the response head. The default is 4 minutes, as in
-    /// Microsoft's own client.
+    /// How long one attempt may take, up to the response head, and how long the body may then stand
+    /// still. The default is 4 minutes, as in Microsoft's own client. A request can carry its own
+    /// [`AttemptTimeout`](crate::AttemptTimeout).
     pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
         self.settings.attempt_timeout = timeout;
         self
@@ -103,7 +87,7 @@ impl IdentityBalancerBuilder {
 
     /// Reads replies with `classifier` and not as Dataverse's.
     pub fn classifier(mut self, classifier: impl Classify) -> Self {
-        self.settings.classifier = Arc::new(classifier);
+        self.settings.classifier = Some(Arc::new(classifier));
         self
     }
 

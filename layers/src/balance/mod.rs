@@ -6,9 +6,12 @@
 //! those that are free.
 //!
 //! The balancer takes the gates of the layers below it (breaker, limit, budget, auth) in one step.
-//! It classifies each reply, then publishes any pause and frees the slot, also in one step. A call
-//! that is dropped after it was sent keeps its slot for three times the recent 99th percentile of
-//! latency (1 s to 10 min), because hanging up does not stop the server.
+//! It classifies each reply, then publishes any pause and frees the slot, also in one step.
+//!
+//! No slot depends on its caller. A request whose future is not polled when its turn comes keeps its
+//! place, and the slot goes to the next. An attempt that was sent runs to its end in a task, even if
+//! its future is dropped, because hanging up does not stop the server. A future that is dropped
+//! before its turn sends nothing.
 //!
 //! # Example
 //!
@@ -36,8 +39,9 @@
 
 mod layer;
 mod service;
-mod strategy;
+mod strategies;
 
-pub use layer::{IdentityBalancerBuilder, IdentityBalancerLayer, WhenUnavailable};
+pub use crate::admission::{Candidate, Candidates, LeastLoaded, Strategy, WhenUnavailable};
+pub use layer::{IdentityBalancerBuilder, IdentityBalancerLayer};
 pub use service::{IdentityBalancer, ResponseFuture};
-pub use strategy::{Candidate, Candidates, Headroom, LeastLoaded, RoundRobin, Strategy};
+pub use strategies::{Headroom, RoundRobin};

@@ -1,11 +1,11 @@
 use crate::{
     Body, Error,
-    admission::{Admit, QueueHandle},
+    gate::{QueueHandle, admit},
     handle::Handle,
+    transport::BoxFuture,
 };
 use bytes::Bytes;
 use http::{Request, Response};
-use pin_project_lite::pin_project;
 use std::{
     fmt, mem,
     pin::Pin,
@@ -15,7 +15,8 @@ use tower::{BoxError, Service};
 
 /// Sends each request as an identity that can take it. See the [module docs](super).
 ///
-/// Readiness is that of the inner service. A slot is taken only when the future is polled.
+/// Readiness is that of the inner service. A request that has to wait gives it up, and gets it
+/// again at its turn. A slot is taken only when the future is polled.
 #[derive(Clone, Debug)]
 pub struct IdentityBalancer<S> {
     pub(super) inner: S,
@@ -24,14 +25,16 @@ pub struct IdentityBalancer<S> {
 
 impl<S, B, ResBody> Service<Request<B>> for IdentityBalancer<S>
 where
-    S: Service<Request<B>, Response = Response<ResBody>> + Clone,
+    S: Service<Request<B>, Response = Response<ResBody>> + Clone + Send + 'static,
+    S::Future: Send,
+    B: Send + 'static,
     S::Error: Into<BoxError>,
     ResBody: http_body::Body<Data = Bytes> + Send + 'static,
     ResBody::Error: Into<BoxError>,
 {
     type Response = Response<Body>;
     type Error = Error;
-    type Future = ResponseFuture<S, B>;
+    type Future = ResponseFuture;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -42,37 +45,22 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let unready = self.inner.clone();
         let ready = mem::replace(&mut self.inner, unready);
-        ResponseFuture { admit: Admit::new(self.queue.hand_down(), ready, request) }
+        ResponseFuture(Box::pin(admit(self.queue.hand_down(), ready, request)))
     }
 }
 
-pin_project! {
-    /// The response future of [`IdentityBalancer`].
-    pub struct ResponseFuture<S, B>
-    where
-        S: Service<Request<B>>,
-    {
-        #[pin]
-        admit: Admit<S, B>,
-    }
-}
+/// The response future of [`IdentityBalancer`].
+pub struct ResponseFuture(BoxFuture<Result<Response<Body>, Error>>);
 
-impl<S, B, ResBody> Future for ResponseFuture<S, B>
-where
-    S: Service<Request<B>, Response = Response<ResBody>>,
-    S::Error: Into<BoxError>,
-    ResBody: http_body::Body<Data = Bytes> + Send + 'static,
-    ResBody::Error: Into<BoxError>,
-{
+impl Future for ResponseFuture {
     type Output = Result<Response<Body>, Error>;
 
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().admit.poll(cx)
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().poll(cx)
     }
 }
 
-impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {
+impl fmt::Debug for ResponseFuture {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ResponseFuture").finish_non_exhaustive()
     }

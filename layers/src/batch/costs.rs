@@ -9,8 +9,8 @@ use crate::Priority;
 use std::{collections::HashMap, time::Duration};
 use tokio::time::Instant;
 
-const MOST_BYTES: f64 = 4.0 * 1024.0 * 1024.0;
-const MOST_KINDS: usize = 1024;
+const MAX_BYTES: f64 = 4.0 * 1024.0 * 1024.0;
+const MAX_KINDS: usize = 1024;
 
 /// What the time taken may be, as a share of the prediction and of the target, without a change.
 const DEAD_BAND: (f64, f64) = (0.75, 4.0);
@@ -26,7 +26,7 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(300);
 #[derive(Debug)]
 pub(super) struct Costs {
     pub(super) target: Duration,
-    pub(super) most_parts: usize,
+    pub(super) max_parts: usize,
     round_trip: f64,
     kinds: HashMap<Kind, Cost>,
 }
@@ -46,15 +46,15 @@ pub(super) struct Estimate {
 }
 
 impl Costs {
-    pub(super) fn new(target: Duration, most_parts: usize) -> Self {
-        Self { target, most_parts, round_trip: LONGEST_ROUND_TRIP, kinds: HashMap::new() }
+    pub(super) fn new(target: Duration, max_parts: usize) -> Self {
+        Self { target, max_parts, round_trip: LONGEST_ROUND_TRIP, kinds: HashMap::new() }
     }
 
     /// The share of a batch that a request takes up. `None` if it has to go alone.
     pub(super) fn share(&self, kind: Kind, bytes: usize, priority: Priority) -> Option<f64> {
         let cost = self.kinds.get(&kind)?;
         let by_time = cost.seconds / self.time_for(priority);
-        let by_bytes = (bytes as f64 + cost.response_bytes) / MOST_BYTES;
+        let by_bytes = (bytes as f64 + cost.response_bytes) / MAX_BYTES;
         Some(by_time.max(by_bytes)).filter(|&share| share <= 0.5)
     }
 
@@ -64,7 +64,7 @@ impl Costs {
 
     /// A request that went alone has succeeded.
     pub(super) fn succeeded(&mut self, kind: Kind, took: Duration, bytes: usize, now: Instant) {
-        if self.kinds.len() >= MOST_KINDS && !self.kinds.contains_key(&kind) {
+        if self.kinds.len() >= MAX_KINDS && !self.kinds.contains_key(&kind) {
             self.kinds.clear();
         }
         let seconds = took.as_secs_f64().max(1e-6);

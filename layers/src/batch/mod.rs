@@ -14,11 +14,11 @@
 //!
 //! **Who goes alone.** Anything but a read or a JSON write of up to 64 KiB on a table: actions,
 //! functions, metadata, files, FetchXML and later pages. Also a request with a
-//! [`Lease`](crate::Lease) or with [`Alone`], and any kind of request that has not yet been seen to
+//! [`Lease`](crate::Lease), an [`AttemptTimeout`](crate::AttemptTimeout) or [`Alone`], and any kind of request that has not yet been seen to
 //! be quick.
 //!
 //! **Size.** A batch is sized to take about half a second (a quarter of that if interactive) and to
-//! move at most 4 MiB, by what requests of the same shape have cost. A short line is spread over
+//! move at most 4 MiB, by what requests of the same shape have cost. A short queue is spread over
 //! the slots.
 //!
 //! **Failures.** A throttled part pauses the identity, and the retry layer sends that part again.
@@ -26,7 +26,8 @@
 //! alone. A caller that leaves before the batch is sent is left out of it.
 //!
 //! The layer goes between the retry layer and the balancer. Batches are sent from tasks of their
-//! own, so that no caller's leaving harms another.
+//! own, so that no caller's leaving harms another. If the inner service is not ready for a batch, its
+//! requests go alone, since they may be what holds its permits.
 //!
 //! # Example
 //!
@@ -58,23 +59,23 @@
 //! # Ok(()) }
 //! ```
 
-mod carrier;
 mod costs;
-pub mod multipart;
-mod seat;
+mod request;
+mod send;
 mod service;
 mod shape;
 
-pub(crate) use seat::Seat;
+#[doc(inline)]
+pub use crate::multipart;
 pub use service::{Batch, ResponseFuture};
 
-use crate::{Body, Transport};
+use crate::{Body, Error};
 use bytes::Bytes;
 use costs::Costs;
 use http::{Request, Response};
 use parking_lot::Mutex;
 use std::{sync::Arc, time::Duration};
-use tower::{BoxError, Layer, Service};
+use tower::{BoxError, Layer, Service, ServiceExt};
 
 /// Applies [`Batch`]. See the [module docs](self).
 ///
@@ -97,8 +98,8 @@ impl BatchLayer {
     /// longer batch saves more round trips, and leaves more writes unknown if it is lost.
     #[must_use]
     pub fn target_time(self, time: Duration) -> Self {
-        let most_parts = self.costs.lock().most_parts;
-        Self { costs: Arc::new(Mutex::new(Costs::new(time, most_parts))) }
+        let max_parts = self.costs.lock().max_parts;
+        Self { costs: Arc::new(Mutex::new(Costs::new(time, max_parts))) }
     }
 
     /// The most requests in one batch, up to Dataverse's 1,000, which is the default.
@@ -127,11 +128,22 @@ where
     type Service = Batch<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let transport = Transport::from_unsync(inner.clone());
-        Batch::new(inner, seat::Route { transport, costs: self.costs.clone() })
+        let service = inner.clone().map_response(|response| response.map(Body::new));
+        let service = Mutex::new(service.map_err(Error::from_inner).boxed_clone());
+        Batch::new(inner, request::Route { service, costs: self.costs.clone() })
     }
 }
 
 /// A request extension that keeps the request out of batches.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Alone;
+
+/// A request extension that the retry layer sets: how many batches have been lost with the request
+/// in them. The more, the likelier that it is what makes them fail.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct LostBatches(pub(crate) u8);
+
+impl LostBatches {
+    /// The count from which a request goes alone.
+    pub(crate) const MAX: Self = Self(2);
+}

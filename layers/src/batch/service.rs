@@ -1,5 +1,10 @@
-use super::seat::{Outcome, Route, Seat};
-use crate::{Body, Error, Receipt, Ticket};
+use super::{
+    request::{BatchRequest, Outcome, Route},
+    send,
+};
+use crate::{
+    Body, Error, Receipt, Ticket, admission::Batchable, gate::BatchSender, send_watch::InnerErrors,
+};
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body as _;
@@ -32,7 +37,7 @@ impl<S> Batch<S> {
 impl<S, B, ResBody> Service<Request<B>> for Batch<S>
 where
     S: Service<Request<Body>, Response = Response<ResBody>>,
-    S::Error: Into<BoxError>,
+    S::Error: Into<BoxError> + 'static,
     B: http_body::Body<Data = Bytes> + Send + 'static,
     B::Error: Into<BoxError>,
     ResBody: http_body::Body<Data = Bytes> + Send + 'static,
@@ -48,30 +53,34 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         if request.extensions().get::<Ticket>().is_some() {
-            return ResponseFuture { alone: None, ride: None };
+            return ResponseFuture { alone: None, in_batch: None, errors: InnerErrors::default() };
         }
         let mut request = request.map(Body::new);
         request.body_mut().buffer_if_ready();
-        let ride = Seat::new(&request, &self.route).map(|(seat, outcome)| {
-            request.extensions_mut().insert(seat.clone());
-            Ride { seat, outcome, since: None }
+        let in_batch = BatchRequest::new(&request, &self.route).map(|(copy, outcome)| {
+            request.extensions_mut().insert::<Arc<dyn Batchable>>(copy.clone());
+            request.extensions_mut().insert(BatchSender(send::spawn));
+            InBatch { copy, outcome, since: None }
         });
-        ResponseFuture { alone: Some(self.inner.call(request)), ride }
+        let errors = InnerErrors::watch::<S::Error>(request.extensions_mut());
+        ResponseFuture { alone: Some(self.inner.call(request)), in_batch, errors }
     }
 }
 
 pin_project! {
     /// The response future of [`Batch`].
     pub struct ResponseFuture<F> {
-        // Holds the request's place in line, and stays pending while it is in a batch.
+        // Holds the request's place in the queue, and stays pending while it is in a batch.
         #[pin]
         alone: Option<F>,
-        ride: Option<Ride>,
+        in_batch: Option<InBatch>,
+        errors: InnerErrors,
     }
 }
 
-struct Ride {
-    seat: Arc<Seat>,
+/// What the request needs if it goes in a batch.
+struct InBatch {
+    copy: Arc<BatchRequest>,
     outcome: oneshot::Receiver<Outcome>,
     since: Option<Instant>,
 }
@@ -87,9 +96,9 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Outcome> {
         let mut this = self.project();
-        if let Some(ride) = this.ride {
-            ride.since.get_or_insert_with(Instant::now);
-            if let Poll::Ready(Ok(outcome)) = Pin::new(&mut ride.outcome).poll(cx) {
+        if let Some(in_batch) = this.in_batch {
+            in_batch.since.get_or_insert_with(Instant::now);
+            if let Poll::Ready(Ok(outcome)) = Pin::new(&mut in_batch.outcome).poll(cx) {
                 this.alone.set(None);
                 return Poll::Ready(outcome);
             }
@@ -97,13 +106,15 @@ where
         let Some(alone) = this.alone.as_pin_mut() else {
             return Poll::Ready(Err(Error::misconfigured(BELOW_ADMISSION)));
         };
-        let response = ready!(alone.poll(cx)).map_err(Error::from_inner)?.map(Body::new);
-        this.ride.take().inspect(|ride| ride.learn_from(&response));
+        let response = ready!(alone.poll(cx)).map_err(|e| this.errors.convert(e))?.map(Body::new);
+        if let Some(in_batch) = this.in_batch.take() {
+            in_batch.learn_from(&response);
+        }
         Poll::Ready(Ok(response))
     }
 }
 
-impl Ride {
+impl InBatch {
     fn learn_from(&self, response: &Response<Body>) {
         let receipt = response.extensions().get::<Receipt>();
         let Some((receipt, since)) = receipt.zip(self.since) else { return };
@@ -111,7 +122,7 @@ impl Ride {
             let now = Instant::now();
             let took = (now - since).saturating_sub(receipt.waited);
             let bytes = usize::try_from(response.size_hint().lower()).unwrap_or(usize::MAX);
-            self.seat.route.costs.lock().succeeded(self.seat.kind, took, bytes, now);
+            self.copy.route.costs.lock().succeeded(self.copy.kind, took, bytes, now);
         }
     }
 }

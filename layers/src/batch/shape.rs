@@ -1,7 +1,7 @@
 //! Which requests suit a batch, which may share one, and which are likely to cost the same.
 
-use super::Alone;
-use crate::{Body, Lease, admission::Replay};
+use super::{Alone, LostBatches};
+use crate::{AttemptTimeout, Body, Lease, admission::Replay};
 use http::{HeaderName, Method, Request, header};
 use smallvec::SmallVec;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -54,7 +54,7 @@ pub(super) struct Group(Vec<u8>);
 pub(super) fn examine(request: &Request<Body>) -> Option<(Kind, Group)> {
     let (uri, extensions) = (request.uri(), request.extensions());
     let replay = extensions.get::<Replay>();
-    let suspicion = replay.map_or(0, |replay| replay.suspicion);
+    let LostBatches(lost) = extensions.get().copied().unwrap_or_default();
     let (root, resource) = split_root(uri.path())?;
     let query = uri.query().unwrap_or_default();
     let suits = has_plain_body(request)
@@ -64,7 +64,8 @@ pub(super) fn examine(request: &Request<Body>) -> Option<(Kind, Group)> {
         && request.headers().keys().all(|name| !UNSUITED_HEADERS.contains(&name.as_str()))
         && extensions.get::<Alone>().is_none()
         && extensions.get::<Lease>().is_none()
-        && suspicion < Replay::GUILTY
+        && extensions.get::<AttemptTimeout>().is_none()
+        && lost < LostBatches::MAX.0
         && replay.is_none_or(|replay| replay.avoid.is_none());
     if !suits {
         return None;
@@ -81,7 +82,7 @@ pub(super) fn examine(request: &Request<Body>) -> Option<(Kind, Group)> {
     let place = origin.into_iter().flatten().chain([root]).map(str::as_bytes);
     let headers = shared.iter().flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
     let mut group = Vec::with_capacity(256);
-    group.extend([suspicion, u8::from(request.method() == Method::GET)]);
+    group.extend([lost, u8::from(request.method() == Method::GET)]);
     for field in place.chain(headers) {
         group.extend_from_slice(field);
         group.push(b'\n');

@@ -1,149 +1,227 @@
 use crate::{
-    Priority,
-    admission::{Attempt, CallId, Closed, Cx, Fate, Gate, Reason, Report, Serial},
+    Backoff, Priority,
+    admission::{CallId, PerIdentity, Serial},
     classify::Verdict,
-    clock::{Backoff, after},
-    pool::{BreakerState, Identity, IdentityId, IdentitySnapshot, PerIdentity},
+    clock::after,
+    gate::{
+        Attempt, AttemptOutcome, Closed, Gate, GateContext, IdentityId, IdentityView, Report,
+        Severity,
+    },
+    pool::{BreakerState, IdentitySnapshot},
 };
+use smol_str::SmolStr;
+use std::time::Duration;
 use tokio::time::Instant;
 
-pub(super) struct BreakerGate {
+/// For this long, requests wait for the pool's probe. After that it is likely to fail.
+const PROBE_GRACE: Duration = Duration::from_secs(2);
+
+/// A request that is the probe and hangs makes way for another after this long.
+const REQUEST_PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+
+const FAILING: &str = "every identity is failing";
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
     pub(super) threshold: usize,
     pub(super) cooldown: Backoff,
+}
+
+pub(super) struct BreakerGate {
+    settings: Settings,
     circuits: PerIdentity<Circuit>,
 }
 
-enum Circuit {
-    Closed {
-        /// The call behind each failure in a row; `None` for one that was reported.
-        failures: Vec<Option<CallId>>,
-        /// Attempts before this one overlapped a failure that has been counted.
-        counts_from: Serial,
-    },
-    /// Half open once `until` has passed.
-    Open { until: Instant, trips: u32, probe: Option<Serial> },
+#[derive(Default)]
+struct Circuit {
+    name: SmolStr,
+    has_credential: bool,
+    /// The call behind each failure in a row.
+    failures: Vec<CallId>,
+    /// Attempts before this one overlapped an event that has been counted, so they say nothing new.
+    counts_from: Serial,
+    /// The cooldowns since it was last closed.
+    trips: u32,
+    state: State,
 }
 
-impl Circuit {
-    fn closed(counts_from: Serial) -> Self {
-        Self::Closed { failures: Vec::new(), counts_from }
-    }
-
-    fn open(trips: u32, cooldown: Backoff, now: Instant) -> Self {
-        Self::Open { until: after(now, cooldown.delay(trips)), trips, probe: None }
-    }
+#[derive(Clone, Copy, Default)]
+enum State {
+    #[default]
+    Closed,
+    /// A probe is due at `until`.
+    Open {
+        until: Instant,
+        /// Only requests that are not interactive have failed lately, and the pool cannot probe.
+        spares_interactive: bool,
+    },
+    /// The pool is asking `WhoAmI`.
+    PoolProbe {
+        since: Instant,
+    },
+    RequestProbe {
+        since: Instant,
+        attempt: Serial,
+        spares_interactive: bool,
+    },
 }
 
 impl BreakerGate {
-    pub(super) fn new() -> Self {
-        Self { threshold: 3, cooldown: Backoff::COOLDOWN, circuits: PerIdentity::new() }
+    pub(super) fn new(settings: Settings) -> Self {
+        Self { settings, circuits: PerIdentity::new() }
     }
 
     fn circuit(&mut self, id: IdentityId) -> &mut Circuit {
-        self.circuits.get_or_insert_with(id, || Circuit::closed(Serial::default()))
+        self.circuits.get_or_insert_with(id, Circuit::default)
+    }
+}
+
+impl Circuit {
+    /// Returns whether the failure is the last that `threshold` allows.
+    fn count_failure(&mut self, call: CallId, threshold: usize, cx: &GateContext) -> bool {
+        if !self.failures.contains(&call) {
+            self.failures.push(call);
+            self.counts_from = cx.next_serial();
+        }
+        self.failures.len() >= threshold
     }
 
-    /// Returns whether the failure opened the breaker.
-    fn count_failure(
-        &mut self,
-        id: IdentityId,
-        call: Option<CallId>,
-        serial: Serial,
-        cx: &Cx,
-    ) -> bool {
-        let (threshold, cooldown) = (self.threshold, self.cooldown);
-        let circuit = self.circuit(id);
-        let Circuit::Closed { failures, counts_from } = circuit else { return false };
-        if serial < *counts_from || (call.is_some() && failures.contains(&call)) {
-            return false;
+    fn open(&mut self, spares_interactive: bool, cooldown: Backoff, cx: &GateContext) {
+        if self.trips == 0 {
+            tracing::warn!(identity = &*self.name, "circuit breaker opened");
         }
-        failures.push(call);
-        *counts_from = cx.next_serial();
-        let trips = failures.len() >= threshold;
-        if trips {
-            *circuit = Circuit::open(0, cooldown, cx.now);
+        let until = after(cx.now(), cooldown.delay(self.trips));
+        self.state = State::Open { until, spares_interactive };
+        (self.trips, self.counts_from) = (self.trips.saturating_add(1), cx.next_serial());
+    }
+
+    fn close(&mut self, cx: &GateContext) {
+        if self.trips > 0 {
+            tracing::info!(identity = &*self.name, "circuit breaker closed");
         }
-        trips
+        (self.state, self.trips, self.counts_from) = (State::Closed, 0, cx.next_serial());
+        self.failures.clear();
+    }
+
+    fn start_pool_probe(&mut self, id: IdentityId, cx: &mut GateContext) {
+        self.state = State::PoolProbe { since: cx.now() };
+        cx.probe(id);
+    }
+
+    /// When a request may next go as the probe.
+    fn probe_due(&self) -> Option<(Instant, bool)> {
+        match self.state {
+            State::Open { until, spares_interactive } => Some((until, spares_interactive)),
+            State::RequestProbe { since, spares_interactive, .. } => {
+                Some((since + REQUEST_PROBE_TIMEOUT, spares_interactive))
+            }
+            State::Closed | State::PoolProbe { .. } => None,
+        }
     }
 }
 
 impl Gate for BreakerGate {
-    fn poll(&mut self, identity: &mut Identity, _: Priority, cx: &mut Cx) -> Result<(), Closed> {
-        match self.circuits.get(identity.id) {
-            Some(&Circuit::Open { until, .. }) if cx.now < until => {
-                Err(Closed::until(Reason::Broken, until))
-            }
-            Some(Circuit::Open { probe: Some(_), .. }) => Err(Closed::because(Reason::Broken)),
-            _ => Ok(()),
-        }
-    }
-
-    fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
-        if let Circuit::Open { until, probe, .. } = self.circuit(identity.id)
-            && attempt.admitted >= *until
-        {
-            probe.get_or_insert(attempt.serial);
-        }
-    }
-
-    fn settle(
+    fn check(
         &mut self,
-        identity: &mut Identity,
-        attempt: &Attempt,
-        Fate { verdict, .. }: Fate,
-        cx: &mut Cx,
-    ) {
-        let name = &*identity.name;
-        let answered = verdict == Some(Verdict::Answered);
-        let failed = matches!(verdict, Some(Verdict::Failed | Verdict::Unreachable));
-        let cooldown = self.cooldown;
-        let circuit = self.circuit(identity.id);
-        match circuit {
-            Circuit::Closed { failures, .. } if answered && !failures.is_empty() => {
-                failures.clear()
+        identity: IdentityView<'_>,
+        priority: Priority,
+        cx: &mut GateContext,
+    ) -> Result<(), Closed> {
+        let circuit = self.circuit(identity.id());
+        if circuit.name.is_empty() || circuit.has_credential != identity.has_credential() {
+            (circuit.name, circuit.has_credential) =
+                (identity.name().into(), identity.has_credential());
+        }
+        let is_due = circuit.probe_due().is_some_and(|(due, _)| due <= cx.now());
+        if is_due && circuit.has_credential {
+            circuit.start_pool_probe(identity.id(), cx);
+        }
+        let failing = Closed::new(Severity::Broken, FAILING).may_fail_open();
+        match (circuit.state, circuit.probe_due()) {
+            (State::PoolProbe { since }, _) if cx.now() < since + PROBE_GRACE => {
+                let pending = Closed::new(Severity::Pending, "the server is being probed");
+                Err(pending.recheck_at(since + PROBE_GRACE))
             }
-            Circuit::Closed { .. } if failed => {
-                let opened =
-                    self.count_failure(identity.id, Some(attempt.call), attempt.serial, cx);
-                if opened {
-                    let cause = identity.last_failure.as_deref();
-                    tracing::warn!(identity = name, cause, "circuit breaker opened");
+            (State::PoolProbe { .. }, _) => Err(failing),
+            (_, None) => Ok(()),
+            (_, Some((_, spares))) if is_due || spares && priority == Priority::Interactive => {
+                Ok(())
+            }
+            (State::Open { until, .. }, _) => Err(failing.until(until)),
+            (_, Some((due, _))) => Err(failing.recheck_at(due)),
+        }
+    }
+
+    fn on_admit(&mut self, attempt: &Attempt) {
+        let circuit = self.circuit(attempt.identity);
+        if let Some((due, spares_interactive)) = circuit.probe_due()
+            && due <= attempt.admitted
+        {
+            let (since, attempt) = (attempt.admitted, attempt.serial);
+            circuit.state = State::RequestProbe { since, attempt, spares_interactive };
+        }
+    }
+
+    fn on_finish(&mut self, attempt: &Attempt, outcome: &AttemptOutcome, cx: &mut GateContext) {
+        let Settings { threshold, cooldown } = self.settings;
+        let circuit = self.circuit(attempt.identity);
+        let is_news = attempt.serial >= circuit.counts_from;
+        let is_closed = matches!(circuit.state, State::Closed);
+        let is_probe = matches!(circuit.state, State::RequestProbe { attempt: own, .. } if own == attempt.serial);
+        // A refused connection is no fault of any request's.
+        let may_be_the_request = outcome.verdict == Some(Verdict::Failed);
+        let spares_interactive = may_be_the_request
+            && !circuit.has_credential
+            && attempt.priority != Priority::Interactive;
+        match outcome.verdict {
+            Some(Verdict::Answered) if is_closed => circuit.failures.clear(),
+            Some(Verdict::Answered) if is_news => circuit.close(cx),
+            Some(Verdict::Failed | Verdict::Unreachable) if is_news && is_closed => {
+                let is_last = circuit.count_failure(attempt.call, threshold, cx);
+                if is_last && may_be_the_request && circuit.has_credential {
+                    circuit.start_pool_probe(attempt.identity, cx);
+                } else if is_last {
+                    circuit.open(spares_interactive, cooldown, cx);
                 }
             }
-            Circuit::Open { probe, trips, .. } if *probe == Some(attempt.serial) => {
-                *probe = None;
-                if answered {
-                    tracing::info!(identity = name, "circuit breaker closed");
-                    *circuit = Circuit::closed(cx.next_serial());
-                } else if failed {
-                    *circuit = Circuit::open(trips.saturating_add(1), cooldown, cx.now);
-                }
+            Some(Verdict::Failed | Verdict::Unreachable)
+                if is_probe || is_news && !attempt.is_forced =>
+            {
+                circuit.open(spares_interactive, cooldown, cx);
+            }
+            _ if is_probe => {
+                circuit.state = State::Open { until: cx.now(), spares_interactive: false };
             }
             _ => {}
         }
     }
 
-    fn report(&mut self, id: IdentityId, report: Report, cx: &mut Cx) {
-        let cooldown = self.cooldown;
-        match (report, self.circuit(id)) {
-            (Report::Replaced | Report::Recovered, circuit) => {
-                *circuit = Circuit::closed(cx.next_serial());
+    fn on_report(&mut self, id: IdentityId, report: Report, cx: &mut GateContext) {
+        let cooldown = self.settings.cooldown;
+        let circuit = self.circuit(id);
+        match (report, circuit.state) {
+            (Report::Replaced, _) => *circuit = Circuit::default(),
+            (Report::Recovered, _) | (Report::ProbeAnswered, State::PoolProbe { .. }) => {
+                circuit.close(cx);
             }
-            (Report::Unhealthy, circuit @ Circuit::Closed { .. }) => {
-                *circuit = Circuit::open(0, cooldown, cx.now);
+            (Report::ProbeFailed, State::Closed | State::PoolProbe { .. }) => {
+                circuit.open(false, cooldown, cx);
             }
-            (Report::Unhealthy, Circuit::Open { until, trips, .. }) => {
-                *until = after(cx.now, cooldown.delay(*trips)).max(*until);
+            (Report::Unhealthy, state) => {
+                // Repeated reports keep it open, and do not lengthen the cooldown.
+                circuit.trips -=
+                    u32::from(matches!(state, State::Open { .. }) && circuit.trips > 0);
+                circuit.open(false, cooldown, cx);
             }
-            (Report::Failure, _) => _ = self.count_failure(id, None, cx.next_serial(), cx),
+            _ => {}
         }
     }
 
-    fn describe(&self, identity: &Identity, snapshot: &mut IdentitySnapshot, now: Instant) {
-        let state = match self.circuits.get(identity.id) {
-            Some(&Circuit::Open { until, .. }) if now < until => BreakerState::Open,
-            Some(Circuit::Open { .. }) => BreakerState::HalfOpen,
-            _ => BreakerState::Closed,
+    fn describe(&self, identity: IdentityId, snapshot: &mut IdentitySnapshot, now: Instant) {
+        let state = match self.circuits.get(identity).map_or(State::Closed, |own| own.state) {
+            State::Closed => BreakerState::Closed,
+            State::Open { until, .. } if now < until => BreakerState::Open,
+            _ => BreakerState::HalfOpen,
         };
         snapshot.breaker = snapshot.breaker.max(Some(state));
     }

@@ -1,12 +1,17 @@
 //! Stops using an identity that keeps failing, until a probe gets through.
 //!
-//! The breaker opens after three failures in a row: connect errors, timeouts, resets, 502 to 504,
-//! and other server errors that are not Dataverse's own. Attempts that overlap count once, and so
-//! do the attempts of one request, so neither one blip nor one bad request opens it. Any answer,
-//! even a 404, resets the count. Throttles neither count nor reset.
+//! Three failures in a row make the breaker suspect an identity: connect errors, timeouts, resets,
+//! 502 to 504, and other server errors that are not Dataverse's own. Attempts that overlap count
+//! once, and so do the attempts of one request. Any answer, even a 404, resets the count. Throttles
+//! neither count nor reset.
 //!
-//! After a cooldown of 1 s, doubling to 30 s, one request passes as a probe. An answer closes the
-//! breaker and a failure opens it again. On any other exit the next request is the probe.
+//! The pool then probes with a `WhoAmI` of its own, while requests wait. If that is answered, the
+//! failures were those of some route, such as one table with a broken plug-in, and all goes on. If
+//! not, the breaker opens, and the pool probes again after a cooldown of 1 s, doubling to 30 s.
+//! Connect errors open it with no first probe.
+//!
+//! An identity that has no credential cannot be probed like that, so its breaker opens at once, and
+//! the probe is the next request. Interactive requests then go on passing until one of them fails.
 //!
 //! An identity that needs a person, such as one with an expired secret, is quarantined by the
 //! [`auth`](crate::auth) layer or through [`Pool::quarantine`].
@@ -35,40 +40,44 @@
 mod gate;
 
 use crate::{
-    Pool,
-    admission::{GateHandle, Gated, gate_service},
-    clock::Backoff,
+    Backoff, Pool,
+    gate::{GateHandle, GatedBy, gate_service},
 };
-use gate::BreakerGate;
+use gate::{BreakerGate, Settings};
 use std::{sync::Arc, time::Duration};
 use tower::Layer;
 
 /// Applies [`CircuitBreaker`]. See the [module docs](self).
 ///
-/// Clones of the layer, and all services made from them, share one breaker per identity.
+/// Clones of the layer, and all services made from them, share one breaker per identity. Changing a
+/// setting makes new breakers, and leaves those of the clones as they are.
 #[derive(Clone, Debug)]
 pub struct CircuitBreakerLayer {
     gate: Arc<GateHandle>,
+    settings: Settings,
 }
 
 impl CircuitBreakerLayer {
     /// A breaker for each identity of `pool`.
     pub fn new(pool: &Pool) -> Self {
-        Self { gate: GateHandle::new(pool, BreakerGate::new()) }
+        Self::with(pool, Settings { threshold: 3, cooldown: Backoff::COOLDOWN })
     }
 
-    /// How many failures in a row open the breaker. The default is 3.
+    /// How many failures in a row make the breaker act. The default is 3.
     #[must_use]
     pub fn failures(self, failures: usize) -> Self {
-        self.gate.update(|gate: &mut BreakerGate| gate.threshold = failures);
-        self
+        Self::with(self.gate.pool(), Settings { threshold: failures, ..self.settings })
     }
 
     /// The first cooldown and the longest. The defaults are 1 and 30 seconds.
     #[must_use]
     pub fn cooldown(self, first: Duration, longest: Duration) -> Self {
-        self.gate.update(|gate: &mut BreakerGate| gate.cooldown = Backoff::new(first, longest));
-        self
+        let cooldown = Backoff::new(first, longest);
+        Self::with(self.gate.pool(), Settings { cooldown, ..self.settings })
+    }
+
+    fn with(pool: &Pool, settings: Settings) -> Self {
+        Self { gate: GateHandle::public(pool, BreakerGate::new(settings)), settings }
     }
 }
 
@@ -76,11 +85,11 @@ impl<S> Layer<S> for CircuitBreakerLayer {
     type Service = CircuitBreaker<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        CircuitBreaker(Gated::new(inner, &self.gate))
+        CircuitBreaker(GatedBy::new(inner, &self.gate))
     }
 }
 
 gate_service! {
     /// Holds back identities that keep failing. See the [module docs](self).
-    CircuitBreaker, signs: false
+    CircuitBreaker
 }

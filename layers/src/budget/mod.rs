@@ -8,11 +8,11 @@
 //! **Learning.** Neither the charge nor the number of web servers is known, so by default an
 //! identity runs freely until it is refused. What it had spent then is its budget. Near that
 //! level it narrows to one call at a time, and past it widens again for as long as it is answered.
-//! A lesson is forgotten after three windows.
+//! A refusal is forgotten after three windows.
 //!
-//! **The interactive reserve.** A pause stops live traffic too, so the reserve cannot wait for the
+//! **The interactive reserve.** A pause stops interactive traffic too, so the reserve cannot wait for the
 //! first refusal. For one window after any [`Interactive`](crate::Priority::Interactive) request,
-//! other work leaves 15% of the budget unspent, or more if live traffic needs it. The budget is
+//! other work leaves 15% of the budget unspent, or more if interactive traffic needs it. The budget is
 //! then the documented 6,000 requests and 1,200 seconds, until there is evidence of another. To
 //! get that evidence, one identity explores while another keeps the reserve.
 //!
@@ -43,11 +43,11 @@
 mod account;
 mod gate;
 mod ledger;
-pub(crate) mod lore;
+pub(crate) mod rules;
 
 use crate::{
     Pool,
-    admission::{GateHandle, Gated, gate_service},
+    gate::{GateHandle, GatedBy, gate_service},
 };
 use gate::BudgetGate;
 use std::{sync::Arc, time::Duration};
@@ -65,7 +65,7 @@ pub struct Budget {
 impl Budget {
     /// Whatever the server turns out to allow.
     pub fn learned() -> Self {
-        Self { requests: None, execution_time: None, window: Duration::from_secs(300) }
+        Self { requests: None, execution_time: None, window: rules::WINDOW }
     }
 
     /// At most this many requests, over all web servers and of any priority. With 0, all wait.
@@ -80,7 +80,7 @@ impl Budget {
     }
 
     /// The length of the sliding window, from a second to a day. The default is Dataverse's 300
-    /// seconds.
+    /// seconds. With a longer one, the server's own limits are still learned for each five minutes.
     pub fn window(self, window: Duration) -> Self {
         Self { window: window.clamp(Duration::from_secs(1), Duration::from_secs(86_400)), ..self }
     }
@@ -103,7 +103,7 @@ pub struct BudgetLayer {
 impl BudgetLayer {
     /// Gives each identity of `pool` this budget.
     pub fn new(pool: &Pool, budget: Budget) -> Self {
-        Self { gate: GateHandle::new(pool, BudgetGate::new(budget)) }
+        Self { gate: GateHandle::public(pool, BudgetGate::new(budget)) }
     }
 }
 
@@ -111,11 +111,11 @@ impl<S> Layer<S> for BudgetLayer {
     type Service = Budgeted<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Budgeted(Gated::new(inner, &self.gate))
+        Budgeted(GatedBy::new(inner, &self.gate))
     }
 }
 
 gate_service! {
     /// Delays requests that would overspend an identity's budget. See the [module docs](self).
-    Budgeted, signs: false
+    Budgeted
 }

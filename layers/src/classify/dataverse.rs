@@ -4,7 +4,7 @@ use super::{
     retry_after,
     server_error::ServerError,
 };
-use crate::batch::multipart::is_multipart;
+use crate::multipart::is_multipart;
 use http::{HeaderMap, HeaderValue};
 use std::time::Duration;
 

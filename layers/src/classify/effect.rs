@@ -6,7 +6,7 @@ use super::{
     dataverse::throttle_kind,
     server_error::{ServerError, SqlFailure},
 };
-use crate::batch::multipart::is_multipart;
+use crate::multipart::is_multipart;
 use http::{HeaderMap, Method, StatusCode, header};
 use memchr::memmem;
 use serde::{Deserialize, de::IgnoredAny};

@@ -36,9 +36,10 @@ mod peek;
 mod retry_after;
 mod server_error;
 
+pub use crate::verdict::{Signals, Throttle, ThrottleKind, Verdict};
 pub use dataverse::DataverseClassifier;
 pub(crate) use parts::{by_parts, part};
-pub(crate) use peek::{Classified, at_a_glance, by_head, in_full};
+pub(crate) use peek::{Classified, in_full};
 pub use retry_after::retry_after;
 // For the typed client and the proxy, which are in another crate.
 #[doc(hidden)]
@@ -47,9 +48,8 @@ pub use {
     server_error::{ServerError, SqlFailure},
 };
 
-use crate::{Delivery, Error, ErrorKind};
 use http::{HeaderMap, Response, StatusCode};
-use std::{error::Error as StdError, io, time::Duration};
+use std::{error::Error as StdError, sync::Arc};
 
 /// Reads the replies of an API.
 pub trait Classify: Send + Sync + 'static {
@@ -97,144 +97,25 @@ impl std::fmt::Debug for Reply<'_> {
     }
 }
 
-/// What one attempt showed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Verdict {
-    /// The server gave its answer, good or bad. The caller gets it untouched.
-    Answered,
-    /// The server refused the request for now.
-    Throttled(Throttle),
-    /// The token was not accepted.
-    Unauthorized,
-    /// The server says that a user is unknown or disabled, which may be the identity.
-    Disowned,
-    /// Nothing was sent.
-    Unreachable,
-    /// The attempt failed, and may have taken effect. A response with a status of success then
-    /// reaches the caller as an [`Error`].
-    Failed,
-    /// The server is up, but its database failed for the moment. It may have taken effect.
-    Interrupted,
-}
-
-/// A refusal that waiting cures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Throttle {
-    /// The limit that was hit.
-    pub kind: ThrottleKind,
-    /// How long the server said to wait. Without it, the layers back off by themselves.
-    pub retry_after: Option<Duration>,
-    /// Part of the request may have taken effect, so it must not be replayed whole.
-    pub partial: bool,
-}
-
-/// The limit behind a [`Throttle`]. All but [`Operation`](Self::Operation) pause the identity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum ThrottleKind {
-    /// The identity's requests per window.
-    Requests,
-    /// The identity's execution time per window.
-    ExecutionTime,
-    /// The identity's concurrent requests.
-    Concurrency,
-    /// A limit of the identity that the server did not name.
-    Unspecified,
-    /// Something about this request or the whole environment, such as a customization lock.
-    Operation,
-}
-
-/// What a server volunteers about its capacity.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Signals {
-    /// The recommended number of parallel requests: `x-ms-dop-hint`.
-    pub hint: Option<usize>,
-    /// Requests left in the window on the server that answered.
-    pub requests_left: Option<u64>,
-    /// Execution time left in the window on the server that answered.
-    pub time_left: Option<Duration>,
-}
-
-impl Verdict {
-    /// A stable name in snake case, as used for the `outcome` attribute of metrics.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Answered => "answered",
-            Self::Throttled(_) => "throttled",
-            Self::Unauthorized => "unauthorized",
-            Self::Disowned => "disowned",
-            Self::Unreachable => "unreachable",
-            Self::Failed => "failed",
-            Self::Interrupted => "interrupted",
-        }
+impl<C: Classify + ?Sized> Classify for Box<C> {
+    fn response(&self, reply: &Reply<'_>) -> Verdict {
+        (**self).response(reply)
     }
 
-    pub(crate) fn may_have_run(self) -> bool {
-        match self {
-            Self::Answered | Self::Failed | Self::Interrupted => true,
-            Self::Throttled(throttle) => throttle.partial,
-            Self::Unauthorized | Self::Disowned | Self::Unreachable => false,
-        }
+    fn was_not_sent(&self, error: &(dyn StdError + 'static)) -> bool {
+        (**self).was_not_sent(error)
     }
 
-    /// `None` for a refusal by one of the layers, which says nothing about the server.
-    fn of_error(error: Error, classifier: &dyn Classify) -> (Error, Option<Self>) {
-        let not_sent = || error.source().is_some_and(|e| classifier.was_not_sent(e));
-        match (error.kind(), error.delivery()) {
-            (ErrorKind::Connect, Delivery::NotSent) => (error, Some(Self::Unreachable)),
-            (_, Delivery::NotSent) => (error, None),
-            (_, Delivery::Unknown) if not_sent() => {
-                (Error::connect(error), Some(Self::Unreachable))
-            }
-            (_, Delivery::Unknown) => (error, Some(Self::Failed)),
-        }
+    fn signals(&self, headers: &HeaderMap) -> Signals {
+        (**self).signals(headers)
     }
 }
 
-impl Throttle {
-    /// A refusal of the whole request.
-    pub fn new(kind: ThrottleKind, retry_after: Option<Duration>) -> Self {
-        Self { kind, retry_after, partial: false }
-    }
+/// A request extension that carries the retry layer's classifier to the layer that reads the reply.
+#[derive(Clone)]
+pub(crate) struct StackClassifier(pub(crate) Arc<dyn Classify>);
 
-    pub(crate) fn pauses_identity(self) -> bool {
-        self.kind != ThrottleKind::Operation
-    }
-
-    /// How long to wait, after `repeats` throttles in a row before this one.
-    pub(crate) fn delay(self, repeats: u32) -> Duration {
-        /// Keeps a tiny `Retry-After` from becoming a hot loop.
-        const SHORTEST: Duration = Duration::from_millis(40);
-        match self.retry_after {
-            Some(delay) if !delay.is_zero() => delay.max(SHORTEST),
-            _ => crate::clock::Backoff::THROTTLE.delay(repeats),
-        }
-    }
-}
-
-impl ThrottleKind {
-    /// A stable name in snake case, as used for the `kind` attribute of metrics.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Requests => "requests",
-            Self::ExecutionTime => "execution_time",
-            Self::Concurrency => "concurrency",
-            Self::Unspecified => "unspecified",
-            Self::Operation => "operation",
-        }
-    }
-}
-
-/// Only the error itself counts: one in its chain may be from some other call that a layer made.
-/// Other I/O errors, such as "host unreachable", can also end a connection that carried a request.
-pub(crate) fn is_connect_error(error: &(dyn StdError + 'static)) -> bool {
-    #[cfg(feature = "hyper")]
-    if let Some(error) = error.downcast_ref::<hyper_util::client::legacy::Error>() {
-        return error.is_connect();
-    }
-    (error.downcast_ref::<io::Error>())
-        .is_some_and(|e| e.kind() == io::ErrorKind::ConnectionRefused)
+/// The classifier that was set, or else Dataverse's.
+pub(crate) fn or_default(classifier: Option<&Arc<dyn Classify>>) -> &dyn Classify {
+    classifier.map_or(&DataverseClassifier, |classifier| &**classifier)
 }

@@ -2,13 +2,11 @@
 
 use super::{Classified, Classify, Reply, Verdict, peek::decode};
 use crate::{
-    Body, Error, ErrorKind,
-    batch::multipart::{self, LARGEST_REPLY, Part},
-    transport::BoxFuture,
+    Body,
+    multipart::{self, LARGEST_REPLY, Part},
 };
 use bytes::Bytes;
 use http::Response;
-use std::{sync::Arc, time::Duration};
 
 /// The verdict on one part, as if it had been a reply of its own.
 pub(crate) fn part(response: &Response<Bytes>, path: &str, classifier: &dyn Classify) -> Verdict {
@@ -18,31 +16,25 @@ pub(crate) fn part(response: &Response<Bytes>, path: &str, classifier: &dyn Clas
 
 /// Reads a multipart reply to its end. The batch is throttled if a part is, and has failed if the
 /// reply is cut off.
-pub(crate) fn by_parts(
+pub(crate) async fn by_parts(
     mut response: Response<Body>,
-    patience: Duration,
-    classifier: Arc<dyn Classify>,
-) -> BoxFuture<Classified> {
-    Box::pin(async move {
-        let body = response.body_mut();
-        if tokio::time::timeout(patience, body.buffer(LARGEST_REPLY)).await.is_err() {
-            body.cut_short(Error::unknown(ErrorKind::TimedOut, "the reply to a batch stalled"));
-        }
-        let body = decode(&body.buffer(0).await, response.headers(), LARGEST_REPLY);
-        let parsed = multipart::parse_failures(response.headers(), &body);
-        let outer_wait = super::retry_after(response.headers());
-        let throttles = parsed.parts.iter().flat_map(Part::responses).filter_map(|response| {
-            let Verdict::Throttled(mut throttle) = part(response, "", &*classifier) else {
-                return None;
-            };
-            (throttle.partial, throttle.retry_after) = (true, throttle.retry_after.or(outer_wait));
-            Some(throttle)
-        });
-        let verdict = match throttles.max_by_key(|t| (t.pauses_identity(), t.retry_after)) {
-            Some(throttle) => Verdict::Throttled(throttle),
-            None if parsed.is_complete => Verdict::Answered,
-            None => Verdict::Failed,
+    classifier: &dyn Classify,
+) -> Classified {
+    let body = response.body_mut().buffer(LARGEST_REPLY).await;
+    let body = decode(&body, response.headers(), LARGEST_REPLY);
+    let parsed = multipart::parse_failures(response.headers(), &body);
+    let outer_wait = super::retry_after(response.headers());
+    let throttles = parsed.parts.iter().flat_map(Part::responses).filter_map(|response| {
+        let Verdict::Throttled(mut throttle) = part(response, "", classifier) else {
+            return None;
         };
-        (Ok(response), Some(verdict))
-    })
+        (throttle.partial, throttle.retry_after) = (true, throttle.retry_after.or(outer_wait));
+        Some(throttle)
+    });
+    let verdict = match throttles.max_by_key(|t| (t.pauses_identity(), t.retry_after)) {
+        Some(throttle) => Verdict::Throttled(throttle),
+        None if parsed.is_complete => Verdict::Answered,
+        None => Verdict::Failed,
+    };
+    (Ok(response), Some(verdict))
 }

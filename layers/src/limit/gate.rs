@@ -1,22 +1,20 @@
 use super::{Load, Sample, Sizing};
 use crate::{
     Priority,
-    admission::{Attempt, Closed, Cx, Fate, Gate, Reason, Report},
-    pool::{Identity, IdentityId},
+    gate::{
+        Attempt, AttemptOutcome, Closed, Gate, GateContext, IdentityId, IdentityView, Report,
+        Severity,
+    },
 };
 use smallvec::SmallVec;
-use std::{
-    mem,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use tokio::time::Instant;
 
-/// The counts of a small pool share one cache line, since every request writes them.
-#[repr(C, align(64))]
 pub(super) struct LimitGate {
-    total_in_flight: usize,
+    pub(super) sizing: Box<dyn Sizing>,
+    /// By the id of the identity.
     in_flight: SmallVec<[u32; 8]>,
-    sizing: Box<dyn Sizing>,
+    total_in_flight: usize,
 }
 
 impl LimitGate {
@@ -24,77 +22,67 @@ impl LimitGate {
         Self { sizing, in_flight: SmallVec::new(), total_in_flight: 0 }
     }
 
-    pub(super) fn replace(&mut self, sizing: Box<dyn Sizing>) -> Box<dyn Sizing> {
-        mem::replace(&mut self.sizing, sizing)
-    }
-
-    #[inline]
-    fn load(&self, identity: &Identity, priority: Priority, now: Instant) -> Load {
+    fn load(&self, id: IdentityId, hint: Option<usize>, priority: Priority, now: Instant) -> Load {
         Load {
-            identity: identity.id.0,
-            in_flight: self.in_flight.get(identity.id.0).map_or(0, |&calls| calls as usize),
+            identity: id.0,
+            in_flight: self.in_flight.get(id.0).map_or(0, |&calls| calls as usize),
             total_in_flight: self.total_in_flight,
-            identities: self.in_flight.len().max(identity.id.0 + 1),
-            hint: identity.signals.hint,
+            identities: self.in_flight.len().max(id.0 + 1),
+            hint,
             priority,
             now,
         }
     }
 
-    #[inline]
     fn limit_for(&self, load: &Load) -> usize {
-        contain(|| self.sizing.limit(load)).unwrap_or(1)
+        catch_unwind(AssertUnwindSafe(|| self.sizing.limit(load))).unwrap_or(1)
     }
-}
-
-/// A user's strategy runs in other requests' futures and destructors, which its panic must not
-/// reach.
-#[inline]
-fn contain<R>(call: impl FnOnce() -> R) -> Option<R> {
-    catch_unwind(AssertUnwindSafe(call)).ok()
 }
 
 impl Gate for LimitGate {
-    fn poll(
+    fn check(
         &mut self,
-        identity: &mut Identity,
+        identity: IdentityView<'_>,
         priority: Priority,
-        cx: &mut Cx,
+        cx: &mut GateContext,
     ) -> Result<(), Closed> {
-        let load = self.load(identity, priority, cx.now);
-        match load.in_flight < self.limit_for(&load) {
-            true => Ok(()),
-            false => Err(Closed::because(Reason::Full)),
+        let load = self.load(identity.id(), identity.signals().hint, priority, cx.now());
+        if load.in_flight < self.limit_for(&load) {
+            return Ok(());
         }
+        Err(Closed::new(Severity::Full, "every usable identity is at its limit").may_fail_open())
     }
 
-    fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
-        if self.in_flight.len() <= identity.id.0 {
-            self.in_flight.resize(identity.id.0 + 1, 0);
+    fn on_admit(&mut self, attempt: &Attempt) {
+        let index = attempt.identity.0;
+        if self.in_flight.len() <= index {
+            self.in_flight.resize(index + 1, 0);
         }
-        self.in_flight[identity.id.0] += 1;
+        self.in_flight[index] += 1;
         self.total_in_flight += 1;
-        let load = self.load(identity, attempt.priority, attempt.admitted);
-        contain(|| self.sizing.sent(&load, attempt.serial.0));
+        let load = self.load(attempt.identity, attempt.hint, attempt.priority, attempt.admitted);
+        self.sizing.sent(&load, attempt.number());
     }
 
-    fn settle(&mut self, identity: &mut Identity, attempt: &Attempt, fate: Fate, cx: &mut Cx) {
-        let load = self.load(identity, attempt.priority, cx.now);
-        contain(|| self.sizing.ended(&load, &Sample::of(attempt, fate)));
+    fn on_finish(&mut self, attempt: &Attempt, outcome: &AttemptOutcome, cx: &mut GateContext) {
+        let hint = outcome.signals.hint.or(attempt.hint);
+        let load = self.load(attempt.identity, hint, attempt.priority, cx.now());
+        self.sizing.ended(&load, &Sample::of(attempt, outcome));
     }
 
-    fn release(&mut self, attempt: &Attempt, _: &mut Cx) {
+    fn on_release(&mut self, attempt: &Attempt) {
         self.in_flight[attempt.identity.0] -= 1;
         self.total_in_flight -= 1;
     }
 
-    fn report(&mut self, id: IdentityId, report: Report, _: &mut Cx) {
+    fn on_report(&mut self, identity: IdentityId, report: Report, _: &mut GateContext) {
         if report == Report::Replaced {
-            contain(|| self.sizing.forget(id.0));
+            self.sizing.forget(identity.0);
         }
     }
 
-    fn limit(&self, identity: &Identity, now: Instant) -> Option<usize> {
-        Some(self.limit_for(&self.load(identity, Priority::Normal, now)))
+    fn limit(&self, identity: IdentityView<'_>, now: Instant) -> Option<usize> {
+        let load = self.load(identity.id(), identity.signals().hint, Priority::Normal, now);
+        Some(self.limit_for(&load))
     }
 }

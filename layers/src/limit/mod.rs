@@ -41,14 +41,15 @@ mod sizing;
 
 pub use sizing::{Aimd, Auto, Bounded, FollowHint, Gradient, Load, Sample, Sizing, Smallest};
 
-pub(crate) use sizing::{LEAST_LIMIT, SAFE_LIMIT};
+pub(crate) use sizing::{MIN_LIMIT, SAFE_LIMIT, limit_after_refusal};
 
 use crate::{
     Pool,
-    admission::{GateHandle, Gated, gate_service},
+    admission::PublicGate,
+    gate::{GateHandle, GatedBy, gate_service},
 };
 use gate::LimitGate;
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 use tower::Layer;
 
 /// Applies [`ConcurrencyLimit`], and is the handle that resizes it. See the [module docs](self).
@@ -58,14 +59,18 @@ pub struct ConcurrencyLimitLayer {
 }
 
 impl ConcurrencyLimitLayer {
-    /// Limits each identity of `pool` to a number of calls in flight, or as a strategy decides. At 0, requests wait.
+    /// Limits each identity of `pool` to a number of calls in flight, or as a strategy decides.
+    /// At 0, requests wait.
     pub fn new(pool: &Pool, limit: impl Sizing) -> Self {
-        Self { gate: GateHandle::new(pool, LimitGate::new(Box::new(limit))) }
+        Self { gate: GateHandle::public(pool, LimitGate::new(Box::new(limit))) }
     }
 
     /// Replaces the limit with another number or strategy.
     pub fn resize(&self, limit: impl Sizing) {
-        let _old = self.gate.update(|gate: &mut LimitGate| gate.replace(Box::new(limit)));
+        // The old strategy is dropped here, outside the pool's lock.
+        let _old = self.gate.update(|gate: &mut PublicGate<LimitGate>| {
+            mem::replace(&mut gate.0.sizing, Box::new(limit))
+        });
     }
 }
 
@@ -73,11 +78,11 @@ impl<S> Layer<S> for ConcurrencyLimitLayer {
     type Service = ConcurrencyLimit<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        ConcurrencyLimit(Gated::new(inner, &self.gate))
+        ConcurrencyLimit(GatedBy::new(inner, &self.gate))
     }
 }
 
 gate_service! {
     /// Limits the calls that each identity has in flight. See the [module docs](self).
-    ConcurrencyLimit, signs: false
+    ConcurrencyLimit
 }

@@ -21,13 +21,13 @@ type Labels = SmallVec<[KeyValue; 4]>;
 
 /// How a call ended.
 #[derive(Clone, Copy)]
-pub(super) enum Ending {
+pub(super) enum CallOutcome {
     Response(StatusCode),
     Error(Delivery, ErrorKind),
     Cancelled,
 }
 
-impl Ending {
+impl CallOutcome {
     pub(super) fn outcome(self) -> &'static str {
         match self {
             Self::Response(status) if status.as_u16() < 400 => "success",
@@ -57,24 +57,24 @@ impl CallRecorder {
         })
     }
 
-    pub(super) fn ended(&self, ending: Ending, took: Duration) {
+    pub(super) fn ended(&self, outcome: CallOutcome, took: Duration) {
         let mut labels =
-            self.labels([self.operation(), KeyValue::new("outcome", ending.outcome())]);
+            self.labels([self.operation(), KeyValue::new("outcome", outcome.outcome())]);
         let mut totals = self.recorder.totals.lock();
         totals.calls += 1;
         totals.total_time.add(took);
-        match ending {
-            Ending::Response(status) if status.as_u16() < 400 => {}
-            Ending::Response(status) => {
+        match outcome {
+            CallOutcome::Response(status) if status.as_u16() < 400 => {}
+            CallOutcome::Response(status) => {
                 totals.http_errors += 1;
                 labels.push(KeyValue::new("error.type", status.as_str().to_owned()));
             }
-            Ending::Error(delivery, kind) => {
+            CallOutcome::Error(delivery, kind) => {
                 totals.not_sent += u64::from(delivery == Delivery::NotSent);
                 totals.unknown += u64::from(delivery == Delivery::Unknown);
                 labels.push(KeyValue::new("error.type", kind.as_str()));
             }
-            Ending::Cancelled => totals.cancelled += 1,
+            CallOutcome::Cancelled => totals.cancelled += 1,
         }
         drop(totals);
         self.recorder.calls.add(1, &labels);
@@ -113,7 +113,9 @@ impl Observe for CallRecorder {
         totals.attempt_time.add(took);
         if let Verdict::Throttled(throttle) = verdict {
             *totals.throttles.entry(throttle.kind).or_default() += 1;
-            throttle.retry_after.inspect(|&delay| totals.retry_after.add(delay));
+            if let Some(delay) = throttle.retry_after {
+                totals.retry_after.add(delay);
+            }
         }
         drop(totals);
 

@@ -90,7 +90,9 @@ impl<T: 'static> Gauge<T> {
                     for (subject, label) in subjects(&pool) {
                         let mut labels = vec![KeyValue::new("pool", pool.name.clone())];
                         labels.extend(label);
-                        read(subject).inspect(|&value| observer.observe(value, &labels));
+                        if let Some(value) = read(subject) {
+                            observer.observe(value, &labels);
+                        }
                     }
                 }
             })

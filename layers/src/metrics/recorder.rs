@@ -1,8 +1,5 @@
 use super::{MetricsSnapshot, gauges};
-use crate::{
-    Pool,
-    pool::{PoolSnapshot, Shared},
-};
+use crate::{Pool, admission::Shared, snapshot::PoolSnapshot};
 use opentelemetry::metrics::{Counter, Histogram, Meter};
 use parking_lot::{Mutex, RwLock};
 use std::sync::{Arc, Weak};
@@ -57,23 +54,24 @@ impl Recorder {
     pub(super) fn pools(&self) -> Vec<PoolSnapshot> {
         let pools: Vec<_> =
             self.pools.read().iter().filter_map(|(pool, _)| pool.upgrade()).collect();
-        pools.into_iter().map(|pool| Pool(pool).snapshot()).collect()
+        pools.into_iter().map(|pool| pool.with(|state| state.snapshot())).collect()
     }
 
     /// The name of `pool`, whose gauges are reported from now on.
     pub(super) fn watch(&self, pool: &Pool) -> Arc<str> {
         let find = |pools: &[(Weak<Shared>, Arc<str>)]| {
-            let known = pools.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(&pool.0));
+            let known =
+                pools.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(pool.shared()));
             known.map(|(_, name)| name.clone())
         };
         if let Some(name) = find(&self.pools.read()) {
             return name;
         }
-        let name = pool.0.with(|state| state.name.clone());
+        let name = pool.with(|state| state.name.clone());
         let mut pools = self.pools.write();
         pools.retain(|(known, _)| known.strong_count() > 0);
         if find(&pools).is_none() {
-            pools.push((Arc::downgrade(&pool.0), name.clone()));
+            pools.push((Arc::downgrade(pool.shared()), name.clone()));
         }
         name
     }

@@ -1,8 +1,8 @@
 use super::{
     Recorder,
-    call::{CallRecorder, Ending},
+    call::{CallOutcome, CallRecorder},
 };
-use crate::{Error, Operation, Receipt, Ticket, observe::Observer};
+use crate::{Error, Operation, Receipt, Ticket, observe::Observer, send_watch::InnerErrors};
 use http::{Method, Request, Response};
 use opentelemetry::StringValue;
 use pin_project_lite::pin_project;
@@ -29,7 +29,7 @@ pub struct Metrics<S> {
 impl<S, B, ResBody> Service<Request<B>> for Metrics<S>
 where
     S: Service<Request<B>, Response = Response<ResBody>>,
-    S::Error: Into<BoxError>,
+    S::Error: Into<BoxError> + 'static,
 {
     type Response = Response<ResBody>;
     type Error = Error;
@@ -54,9 +54,10 @@ where
         let recorder = CallRecorder::new(self.recorder.clone(), operation);
         request.extensions_mut().insert(Observer(recorder.clone()));
         let call = Call { recorder: Some(recorder), started: Instant::now(), span };
+        let errors = InnerErrors::watch::<S::Error>(request.extensions_mut());
         let is_in_place = request.extensions().get::<Ticket>().is_none();
         let response = is_in_place.then(|| call.span.in_scope(|| self.inner.call(request)));
-        ResponseFuture { response, call }
+        ResponseFuture { response, call, errors }
     }
 }
 
@@ -81,6 +82,7 @@ pin_project! {
         #[pin]
         response: Option<F>,
         call: Call,
+        errors: InnerErrors,
     }
 }
 
@@ -92,17 +94,17 @@ struct Call {
 }
 
 impl Call {
-    fn end(&mut self, ending: Ending) {
+    fn end(&mut self, outcome: CallOutcome) {
         if let Some(recorder) = self.recorder.take() {
-            self.span.record("outcome", ending.outcome());
-            recorder.ended(ending, self.started.elapsed());
+            self.span.record("outcome", outcome.outcome());
+            recorder.ended(outcome, self.started.elapsed());
         }
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.end(Ending::Cancelled);
+        self.end(CallOutcome::Cancelled);
     }
 }
 
@@ -118,7 +120,7 @@ where
         let span = &this.call.span;
         let mut result = match this.response.as_pin_mut() {
             Some(response) => {
-                ready!(span.in_scope(|| response.poll(cx))).map_err(Error::from_inner)
+                ready!(span.in_scope(|| response.poll(cx))).map_err(|e| this.errors.convert(e))
             }
             None => Err(Error::misconfigured(BELOW_ADMISSION)),
         };
@@ -130,8 +132,8 @@ where
                 .record("request_id", receipt.request_id());
         }
         this.call.end(match &result {
-            Ok(response) => Ending::Response(response.status()),
-            Err(error) => Ending::Error(error.delivery(), error.kind()),
+            Ok(response) => CallOutcome::Response(response.status()),
+            Err(error) => CallOutcome::Error(error.delivery(), error.kind()),
         });
         Poll::Ready(result)
     }

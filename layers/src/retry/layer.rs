@@ -1,6 +1,6 @@
-use super::{RetryBudget, ThrottleRetry, buffer::Buffers};
-use crate::classify::{Classify, DataverseClassifier};
-use std::{fmt, sync::Arc};
+use super::{ThrottleRetry, buffer::Buffers};
+use crate::{Backoff, classify::Classify, retry_budget::RetryBudget};
+use std::{fmt, sync::Arc, time::Duration};
 use tower::Layer;
 
 const MIB: usize = 1024 * 1024;
@@ -16,11 +16,12 @@ pub struct ThrottleRetryLayer {
 
 #[derive(Clone)]
 pub(super) struct Settings {
-    pub(super) most_failures: u32,
-    pub(super) most_throttles: u32,
+    pub(super) max_failures: u32,
+    pub(super) max_throttles: u32,
     pub(super) buffers: Buffers,
-    /// These two serve when no layer below has a pool.
-    pub(super) classifier: Arc<dyn Classify>,
+    pub(super) backoff: Backoff,
+    pub(super) classifier: Option<Arc<dyn Classify>>,
+    /// For when no layer below has a pool.
     pub(super) budget: Arc<RetryBudget>,
 }
 
@@ -28,10 +29,11 @@ impl ThrottleRetryLayer {
     /// A layer with the default settings.
     pub fn new() -> Self {
         let settings = Settings {
-            most_failures: 3,
-            most_throttles: 64,
+            max_failures: 3,
+            max_throttles: 64,
             buffers: Buffers::new(32 * MIB, 256 * MIB),
-            classifier: Arc::new(DataverseClassifier),
+            backoff: Backoff::new(Duration::from_millis(250), Duration::from_secs(10)),
+            classifier: None,
             budget: Arc::new(RetryBudget::new()),
         };
         Self { settings: Arc::new(settings) }
@@ -40,14 +42,22 @@ impl ThrottleRetryLayer {
     /// How many attempts of one request may fail. The default is 3.
     #[must_use]
     pub fn max_failures(mut self, attempts: u32) -> Self {
-        Arc::make_mut(&mut self.settings).most_failures = attempts;
+        Arc::make_mut(&mut self.settings).max_failures = attempts;
         self
     }
 
     /// How many attempts of one request may be throttled. The default is 64.
     #[must_use]
     pub fn max_throttles(mut self, attempts: u32) -> Self {
-        Arc::make_mut(&mut self.settings).most_throttles = attempts;
+        Arc::make_mut(&mut self.settings).max_throttles = attempts;
+        self
+    }
+
+    /// The wait after the first failed attempt, and the longest that it doubles to. The defaults are
+    /// 250 ms and 10 s. A longer `Retry-After` wins.
+    #[must_use]
+    pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
+        Arc::make_mut(&mut self.settings).backoff = Backoff::new(first, longest);
         self
     }
 
@@ -62,10 +72,10 @@ impl ThrottleRetryLayer {
         self
     }
 
-    /// Reads replies that no balancer has read with `classifier`, and not as Dataverse's.
+    /// Reads replies with `classifier`, and not as Dataverse's. One that is set on a balancer wins.
     #[must_use]
     pub fn classifier(mut self, classifier: impl Classify) -> Self {
-        Arc::make_mut(&mut self.settings).classifier = Arc::new(classifier);
+        Arc::make_mut(&mut self.settings).classifier = Some(Arc::new(classifier));
         self
     }
 }
@@ -87,8 +97,8 @@ impl<S: Clone> Layer<S> for ThrottleRetryLayer {
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Settings")
-            .field("most_failures", &self.most_failures)
-            .field("most_throttles", &self.most_throttles)
+            .field("most_failures", &self.max_failures)
+            .field("most_throttles", &self.max_throttles)
             .finish_non_exhaustive()
     }
 }

@@ -13,8 +13,11 @@
 //! | Anything else | returned untouched |
 //!
 //! Throttled requests are replayed for as long as their [`WaitLimit`](crate::WaitLimit) allows, up
-//! to 64 times. Failed ones get three attempts, under a budget that the whole pool shares: 100
-//! replays, refilled by one for every five answers. A sleeping retry holds no slot.
+//! to 64 times. Failed ones get three attempts. The pool shares 100 retry tokens for those, and every
+//! five answers add one back. A sleeping retry holds no slot.
+//!
+//! When a read that may wait has used up its attempts, the pool asks `WhoAmI`. If that fails too,
+//! the server is down, and the read waits for it as it would after a refused connection.
 //!
 //! When retries end, the caller gets the last real response if there is one, and else the error.
 //! A refusal is never passed off as the outcome of a write that may have run since.
@@ -44,14 +47,13 @@
 //! # Ok(()) }
 //! ```
 
-mod budget;
 mod buffer;
 mod future;
 mod layer;
 mod policy;
 mod service;
+mod wait;
 
-pub(crate) use budget::RetryBudget;
 pub use future::ResponseFuture;
 pub use layer::ThrottleRetryLayer;
 pub use service::ThrottleRetry;

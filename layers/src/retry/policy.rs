@@ -1,22 +1,23 @@
 //! Decides whether and when to replay, and what the caller gets in the end.
 
-use super::layer::Settings;
+use super::{
+    layer::Settings,
+    wait::{self, Plan, RetryDecision},
+};
 use crate::{
-    Body, Delivery, Error, Idempotent, Pool, Receipt, WaitLimit,
-    admission::{Replay, State, UNPROVEN_PATIENCE},
+    Backoff, Body, Deadline, Delivery, Error, Idempotent, Receipt, WaitLimit,
+    admission::{Replay, UNPROVEN_TIMEOUT},
+    batch::LostBatches,
     classify::{self, Throttle, Verdict},
-    clock::Backoff,
-    receipt::Setback,
+    gate::RetryContext,
 };
 use http::{Method, Response, request::Parts};
 use smol_str::SmolStr;
 use std::time::Duration;
-use tokio::time::{Instant, sleep, timeout};
-
-const FAILURE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(10));
+use tokio::time::Instant;
 
 /// With the throttle's back-off these span about a minute, which is what a failover can take.
-const MOST_INTERRUPTIONS: u32 = 7;
+const MAX_INTERRUPTIONS: u32 = 7;
 
 pub(super) type Outcome = Result<Response<Body>, Error>;
 
@@ -27,26 +28,19 @@ pub(super) struct History {
     waited: Duration,
     /// The part of that spent between attempts, and not in a queue.
     slept: Duration,
-    unreachable: u32,
+    outage_waits: u32,
     throttles: u32,
     failures: u32,
     interruptions: u32,
     /// The `Retry-After` of the latest attempt, or zero.
     asked_to_wait: Duration,
-    suspicion: u8,
+    lost_batches: LostBatches,
     /// The identities that have rejected the request.
     rejected_by: Vec<Option<SmolStr>>,
     moved_on: bool,
     /// What the caller gets if nothing better comes.
     best: Option<Outcome>,
     may_have_run: bool,
-}
-
-/// What must happen before the next attempt.
-pub(super) enum Plan {
-    ReplayAfter(Duration),
-    /// The auth layer is checking the identity; the request is replayed if it gets quarantined.
-    AwaitCheck,
 }
 
 impl History {
@@ -56,12 +50,12 @@ impl History {
             attempts: 0,
             waited: Duration::ZERO,
             slept: Duration::ZERO,
-            unreachable: 0,
+            outage_waits: 0,
             throttles: 0,
             failures: 0,
             interruptions: 0,
             asked_to_wait: Duration::ZERO,
-            suspicion: 0,
+            lost_batches: LostBatches(0),
             rejected_by: Vec::new(),
             moved_on: false,
             best: None,
@@ -97,10 +91,8 @@ impl History {
         };
         if supersedes {
             self.best = Some(outcome);
-        } else if let (Err(error), Some(best), None) = (outcome, &mut self.best, receipt.verdict)
-            && let Some(setback) = &mut Receipt::of(best).setback
-        {
-            setback.refusal = Some(error.message().to_owned());
+        } else if let (Err(error), Some(best), None) = (outcome, &mut self.best, receipt.verdict) {
+            Receipt::of(best).not_replayed_because = Some(error.message().into());
         }
         self.may_have_run |= ran;
         receipt
@@ -112,13 +104,19 @@ impl History {
         request: &Parts,
         settings: &Settings,
     ) -> Option<Plan> {
-        let setback = receipt.setback.as_deref();
+        let context = RetryContext::of(receipt);
         let delay = match receipt.verdict {
             None | Some(Verdict::Answered) => None,
-            Some(Verdict::Throttled(throttle)) => self.after_throttle(throttle, setback, settings),
-            Some(Verdict::Unreachable) => self.after_unreachable(setback, settings),
+            Some(Verdict::Throttled(throttle)) => self.after_throttle(throttle, context, settings),
+            Some(Verdict::Unreachable) => self.after_unreachable(context, settings),
             Some(Verdict::Failed) if is_repeatable(request) => {
-                self.after_failure(setback, settings).map(|delay| delay.max(self.asked_to_wait))
+                let delay = self.after_failure(context, settings);
+                if delay.is_none() && waits_out_outages(context, settings) {
+                    let delay = settings.backoff.delay(self.outage_waits).max(self.asked_to_wait);
+                    let is_in_time = delay <= self.time_left(context, request);
+                    return is_in_time.then_some(Plan::AwaitProbe(delay));
+                }
+                delay.map(|delay| delay.max(self.asked_to_wait))
             }
             Some(Verdict::Interrupted) if is_repeatable(request) => {
                 self.after_interruption(settings).map(|delay| delay.max(self.asked_to_wait))
@@ -128,150 +126,134 @@ impl History {
                 self.rejected_by.push(receipt.identity.clone());
                 Some(Duration::ZERO)
             }
-            Some(Verdict::Unauthorized | Verdict::Disowned) if setback.is_some() => {
+            Some(Verdict::Unauthorized | Verdict::Disowned) if context.is_some() => {
                 return Some(Plan::AwaitCheck);
             }
             Some(Verdict::Unauthorized | Verdict::Disowned) => None,
         };
         let in_time =
-            |delay: &Duration| delay.is_zero() || *delay <= self.time_left(setback, request);
+            |delay: &Duration| delay.is_zero() || *delay <= self.time_left(context, request);
         delay.filter(in_time).map(Plan::ReplayAfter)
     }
 
     fn after_throttle(
         &mut self,
         throttle: Throttle,
-        setback: Option<&Setback>,
+        context: Option<&RetryContext>,
         settings: &Settings,
     ) -> Option<Duration> {
         let repeats = self.throttles;
         self.throttles += 1;
-        if throttle.partial || self.throttles >= settings.most_throttles {
+        if throttle.partial || self.throttles >= settings.max_throttles {
             return None;
         }
         // A pause is kept by the queue, which may find another identity sooner.
-        let queue_waits = setback.is_some() && throttle.pauses_identity();
+        let queue_waits = context.is_some() && throttle.pauses_identity();
         Some(if queue_waits { Duration::ZERO } else { throttle.delay(repeats) })
     }
 
     fn after_failure(
         &mut self,
-        setback: Option<&Setback>,
+        context: Option<&RetryContext>,
         settings: &Settings,
     ) -> Option<Duration> {
         // Another part may be to blame, so this uses up none of the request's own attempts.
-        if setback.is_some_and(|setback| setback.lost_with_batch) && settings.most_failures > 1 {
-            self.suspicion += 1;
-            return Some(FAILURE_BACKOFF.delay(0));
+        if context.is_some_and(|context| context.is_lost_with_batch) && settings.max_failures > 1 {
+            self.lost_batches.0 += 1;
+            return Some(settings.backoff.delay(0));
         }
-        self.suspicion = Replay::GUILTY;
-        let budget = setback.map_or(&*settings.budget, |s| &s.pool.0.retry_budget);
+        self.lost_batches = LostBatches::MAX;
+        let budget = context.map_or(&*settings.budget, |s| s.pool.retry_budget());
         self.count_failure(settings).filter(|_| budget.withdraw())
     }
 
     /// The budget does not apply: a failover fails every request at once, and the back-off is long.
     fn after_interruption(&mut self, settings: &Settings) -> Option<Duration> {
         self.interruptions += 1;
-        (self.interruptions < MOST_INTERRUPTIONS && settings.most_failures > 1)
+        (self.interruptions < MAX_INTERRUPTIONS && settings.max_failures > 1)
             .then(|| Backoff::THROTTLE.delay(self.interruptions - 1))
     }
 
     /// The budget does not apply, since the server saw nothing.
     fn after_unreachable(
         &mut self,
-        setback: Option<&Setback>,
+        context: Option<&RetryContext>,
         settings: &Settings,
     ) -> Option<Duration> {
-        match setback {
-            Some(Setback { unproven: true, .. }) if self.since.elapsed() >= UNPROVEN_PATIENCE => {
-                None
-            }
-            // An outage of a server that has worked is waited out, by requests that may wait.
-            Some(Setback {
-                unproven: false, wait_limit: WaitLimit::WithoutProgress(_), ..
-            }) if settings.most_failures > 1 => {
-                self.unreachable = self.unreachable.saturating_add(1);
-                Some(FAILURE_BACKOFF.delay(self.unreachable - 1))
-            }
-            _ => self.count_failure(settings),
+        if context.is_some_and(|own| own.is_unproven) && self.since.elapsed() >= UNPROVEN_TIMEOUT {
+            return None;
         }
+        if !waits_out_outages(context, settings) {
+            return self.count_failure(settings);
+        }
+        self.outage_waits = self.outage_waits.saturating_add(1);
+        Some(settings.backoff.delay(self.outage_waits - 1))
     }
 
     fn count_failure(&mut self, settings: &Settings) -> Option<Duration> {
         self.failures += 1;
-        (self.failures < settings.most_failures).then(|| FAILURE_BACKOFF.delay(self.failures - 1))
+        (self.failures < settings.max_failures).then(|| settings.backoff.delay(self.failures - 1))
     }
 
-    fn time_left(&self, setback: Option<&Setback>, request: &Parts) -> Duration {
-        let limit = setback.map_or_else(|| WaitLimit::of(&request.extensions), |s| s.wait_limit);
-        match limit {
+    fn time_left(&self, context: Option<&RetryContext>, request: &Parts) -> Duration {
+        let limit = context.map_or_else(|| WaitLimit::of(&request.extensions), |s| s.wait_limit);
+        let left = match limit {
             WaitLimit::Total(limit) => limit.saturating_sub(self.waited),
             WaitLimit::WithoutProgress(limit) => limit.saturating_sub(self.slept),
-        }
+        };
+        let own_deadline = || request.extensions.get().map(Deadline::instant);
+        let deadline = context.map_or_else(own_deadline, |s| s.deadline);
+        deadline.map_or(left, |at| left.min(at.saturating_duration_since(Instant::now())))
     }
 
-    /// The wait that `plan` calls for. It resolves to whether the request is to be replayed.
+    /// The wait that `plan` calls for.
     pub(super) fn wait(
         &self,
         plan: Plan,
         receipt: &Receipt,
         request: &Parts,
-    ) -> impl Future<Output = Sequel> + use<> {
-        let pool = receipt.setback.as_ref().map(|setback| setback.pool.clone());
-        let identity = receipt.identity.clone();
-        let time_left = self.time_left(receipt.setback.as_deref(), request);
-        async move {
-            match (plan, pool, identity) {
-                (Plan::ReplayAfter(Duration::ZERO), ..) => Sequel::Replay,
-                (Plan::ReplayAfter(delay), None, _) => {
-                    sleep(delay).await;
-                    Sequel::Replay
-                }
-                // A shutdown cuts the sleep short, and the queue then refuses the replay.
-                (Plan::ReplayAfter(delay), Some(Pool(pool)), _) => {
-                    let _ = timeout(delay, pool.until(|state| state.is_shut_down().then_some(())))
-                        .await;
-                    Sequel::Replay
-                }
-                (Plan::AwaitCheck, Some(Pool(pool)), Some(identity)) => {
-                    let checked = pool.until(|state| after_check(state, &identity));
-                    timeout(time_left, checked).await.unwrap_or(Sequel::GiveUp)
-                }
-                _ => Sequel::GiveUp,
-            }
-        }
+    ) -> impl Future<Output = RetryDecision> + use<> {
+        let context = RetryContext::of(receipt);
+        let sender = context.map(|context| context.pool.clone()).zip(receipt.identity.clone());
+        wait::wait(plan, sender, self.time_left(context, request))
     }
 
     /// Prepares `request` for its next attempt. Returns false if there is to be none.
     pub(super) fn resume(
         &mut self,
-        sequel: Sequel,
+        decision: RetryDecision,
         slept: Duration,
         receipt: &Receipt,
         request: &mut Parts,
     ) -> bool {
         self.waited += slept;
         self.slept += slept;
-        let avoid = match sequel {
-            Sequel::Replay => None,
-            Sequel::Cleared if receipt.verdict == Some(Verdict::Unauthorized) && !self.moved_on => {
+        let avoid = match decision {
+            RetryDecision::Replay => None,
+            RetryDecision::ReplayAfterOutage => {
+                (self.failures, self.outage_waits) = (0, self.outage_waits.saturating_add(1));
+                None
+            }
+            RetryDecision::IdentityCleared
+                if receipt.verdict == Some(Verdict::Unauthorized) && !self.moved_on =>
+            {
                 self.moved_on = true;
                 receipt.identity.clone()
             }
-            Sequel::Cleared | Sequel::GiveUp => return false,
+            RetryDecision::IdentityCleared | RetryDecision::GiveUp => return false,
         };
-        if let Some(setback) = &receipt.setback {
+        if let Some(context) = RetryContext::of(receipt) {
+            request.extensions.insert(self.lost_batches);
             request.extensions.insert(Replay {
-                call: setback.call,
+                call: context.call,
                 since: self.since,
                 waited: self.waited,
-                // A failed request goes to the back, or it would be every breaker's next probe.
+                // A failed request goes to the back, so that it cannot keep others from their turn.
                 keeps_place: !matches!(
                     receipt.verdict,
                     Some(Verdict::Failed | Verdict::Unreachable)
                 ),
                 avoid,
-                suspicion: self.suspicion,
             });
         }
         tracing::debug!(
@@ -287,30 +269,19 @@ impl History {
         let mut outcome = self.best.take()?;
         let receipt = Receipt::of(&mut outcome);
         (receipt.attempts, receipt.waited) = (self.attempts, self.waited);
-        Some(outcome.map_err(|error| match self.may_have_run {
-            true => error.with_delivery(Delivery::Unknown),
-            false => error,
-        }))
+        if self.may_have_run {
+            outcome = outcome.map_err(|error| error.with_delivery(Delivery::Unknown));
+        }
+        Some(outcome)
     }
 }
 
-/// How a wait between attempts ended.
-pub(super) enum Sequel {
-    Replay,
-    /// The identity is fine, so it was the request that was rejected.
-    Cleared,
-    GiveUp,
-}
-
-fn after_check(state: &State, name: &str) -> Option<Sequel> {
-    let Ok(id) = state.identities.named(name) else { return Some(Sequel::Replay) };
-    let identity = &state.identities[id];
-    match &identity.tokens {
-        _ if identity.quarantine_cause(state.cx.now).is_some() => Some(Sequel::Replay),
-        _ if state.is_shut_down() => Some(Sequel::GiveUp),
-        Some(tokens) if tokens.awaits_check() => None,
-        _ => Some(Sequel::Cleared),
-    }
+/// An outage of a server that has worked is waited out, by requests that may wait and may retry.
+fn waits_out_outages(context: Option<&RetryContext>, settings: &Settings) -> bool {
+    settings.max_failures > 1
+        && context.is_some_and(|context| {
+            !context.is_unproven && matches!(context.wait_limit, WaitLimit::WithoutProgress(_))
+        })
 }
 
 fn is_repeatable(request: &Parts) -> bool {

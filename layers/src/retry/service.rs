@@ -36,7 +36,7 @@ impl<S: Clone> ThrottleRetry<S> {
 impl<S, B, ResBody> Service<Request<B>> for ThrottleRetry<S>
 where
     S: Service<Request<Body>, Response = Response<ResBody>> + Clone,
-    S::Error: Into<BoxError>,
+    S::Error: Into<BoxError> + 'static,
     B: http_body::Body<Data = Bytes> + Send + 'static,
     B::Error: Into<BoxError>,
     ResBody: http_body::Body<Data = Bytes> + Send + 'static,

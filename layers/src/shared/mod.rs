@@ -21,8 +21,8 @@
 //! identities. Responses are still delivered. If it comes back empty, the workers restore what they
 //! knew, and admit nothing until all have had time to.
 //!
-//! **When a call is abandoned, or its worker is silent for 15 seconds,** its slot stays taken for
-//! three times the recent p99 latency. A write whose outcome is unknown goes in an inventory that
+//! **When a call times out, or its worker is silent for 15 seconds,** its slot stays taken for
+//! about three times the recent p99 latency. A write whose outcome is unknown goes in an inventory that
 //! an [`Operator`] can list.
 //!
 //! # Example
@@ -75,8 +75,8 @@ pub use store::{Change, MemoryStore, Scope, Store, StoreFuture};
 
 use crate::{
     Pool,
-    admission::{GateHandle, Gated, gate_service},
     budget::Budget,
+    gate::{GateHandle, GatedBy, gate_service},
 };
 use std::{collections::HashMap, fmt, sync::Arc};
 use tower::Layer;
@@ -156,7 +156,7 @@ impl SharedBudgetLayer {
     /// Has the identities of `pool` keep to a shared budget. The store is not used until a request
     /// comes.
     pub fn new(pool: &Pool, settings: SharedBudget) -> Self {
-        Self { gate: GateHandle::new(pool, SharedGate::new(pool, settings)) }
+        Self { gate: GateHandle::new(pool, SharedGate::new(settings)) }
     }
 
     /// Changes this worker's [`concurrency`](SharedBudget::concurrency). `None` is automatic.
@@ -169,11 +169,11 @@ impl<S> Layer<S> for SharedBudgetLayer {
     type Service = SharedBudgeted<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        SharedBudgeted(Gated::new(inner, &self.gate))
+        SharedBudgeted(GatedBy::new(inner, &self.gate))
     }
 }
 
 gate_service! {
     /// Sends a request only once a store has given it a slot. See the [module docs](self).
-    SharedBudgeted, signs: false
+    SharedBudgeted
 }

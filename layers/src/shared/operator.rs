@@ -1,6 +1,6 @@
 use super::{
     Scope, Store,
-    record::{Draft, Millis, Orders, REQUESTS, Record, SlotId, Source, TIME, transact},
+    record::{Draft, Millis, OperatorSettings, REQUESTS, Record, SlotId, Source, TIME, transact},
 };
 use std::{
     fmt,
@@ -155,7 +155,7 @@ impl Operator {
     async fn order(
         &self,
         scope: Scope,
-        give: impl Fn(&mut Orders) + Send + 'static,
+        give: impl Fn(&mut OperatorSettings) + Send + 'static,
     ) -> Result<(), BoxError> {
         let change = move |draft: &mut Draft| {
             give(&mut draft.record.orders);

@@ -60,12 +60,12 @@ async fn shrinking_cancels_nothing_and_growth_wakes_waiters_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_abandoned_call_keeps_its_slot_for_three_times_the_p99() {
+async fn a_call_that_timed_out_keeps_its_slot_for_three_times_the_p99() {
     let rig = Rig::new(&["a"]);
     let client = rig.stack(1);
     rig.emulator.inject(Fault::slow(secs(10)).times(2));
     status(&client, read()).await;
-    timeout(secs(1), client.send(read())).await.unwrap_err();
+    client.send(create().with(AttemptTimeout(secs(1)))).await.unwrap_err();
     assert_eq!(rig.identity("a").in_flight, 1);
 
     status(&client, read()).await;

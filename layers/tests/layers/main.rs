@@ -8,6 +8,8 @@ mod batch_equivalence;
 mod breaker;
 mod budget;
 mod classify;
+mod deadline;
+mod gates;
 mod limit;
 #[cfg(feature = "metrics")]
 mod metrics;
@@ -18,5 +20,7 @@ mod priority;
 mod retry;
 mod runtimes;
 mod sizing;
+mod stalls;
+mod stock_layers;
 mod support;
 mod waiting;

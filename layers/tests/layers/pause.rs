@@ -105,5 +105,6 @@ async fn a_429_pauses_even_if_its_caller_leaves_during_the_body() {
             .body(http_body_util::StreamBody::new(stalled))
     }));
     tokio::time::timeout(secs(1), client.oneshot(read())).await.unwrap_err();
-    assert_eq!((rig.identity("a").paused_for, rig.identity("a").in_flight), (Some(secs(300)), 0));
+    pass(5.0).await;
+    assert_eq!((rig.identity("a").paused_for, rig.identity("a").in_flight), (Some(secs(299)), 0));
 }

@@ -44,6 +44,17 @@ fn an_attempt_times_out_after_the_first_runtime_has_gone() {
     assert_eq!(outcome.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
 }
 
+#[test]
+fn an_attempt_times_out_while_the_first_runtime_stands_idle() {
+    let rig = Rig::new(&["a"]);
+    let client = rig.stack(1);
+    let (idle, second) = (runtime(), runtime());
+    idle.block_on(status(&client, read()));
+    rig.emulator.inject(Fault::hang());
+    let outcome = second.block_on(async { timeout(secs(300), client.send(create())).await });
+    assert_eq!(outcome.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn real_threads_never_exceed_the_limit_or_lose_a_wake_up() {
     use std::sync::atomic::AtomicUsize;

@@ -6,7 +6,7 @@ use dataverse_tower_layers::{
     pool::IdentitySnapshot,
     *,
 };
-use futures_util::{future::join_all, stream};
+use futures_util::{TryFutureExt, future::join_all, stream};
 use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -93,8 +93,21 @@ impl Rig {
                 .layer(limit.clone())
                 .layer(BearerAuthLayer::new(&self.pool))
                 .layer(StripAffinityLayer::new())
-                .service(self.emulator.clone()),
+                .service(self.wire()),
         )
+    }
+
+    /// The emulator, except that the body of the reply to a request tagged `stall` never comes.
+    fn wire(&self) -> Transport {
+        let emulator = Transport::new(self.emulator.clone());
+        Transport::new(tower::service_fn(move |request: Request<Body>| {
+            let stalls = request.headers().get("x-tag").is_some_and(|tag| tag == "stall");
+            let never =
+                || Body::new(StreamBody::new(stream::pending::<io::Result<Frame<Bytes>>>()));
+            emulator
+                .send(request)
+                .map_ok(move |r| r.map(|body| if stalls { never() } else { body }))
+        }))
     }
 
     pub(crate) fn limit(&self, limit: usize) -> ConcurrencyLimitLayer {

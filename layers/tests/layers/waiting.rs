@@ -83,10 +83,10 @@ async fn a_queue_that_stands_still_for_20_minutes_fails() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn ten_thousand_may_wait_and_a_full_queue_still_takes_live_traffic() {
+async fn a_queue_can_be_bounded_and_then_still_takes_interactive_requests() {
     let rig = Rig::new(&["a"]);
     let limit = rig.limit(0);
-    let client = rig.stack_with(balancer(), &limit);
+    let client = rig.stack_with(balancer().max_waiting(10_000), &limit);
     let _waiting = spawn_all(&client, 10_000, read);
     pass(1.0).await;
     let error = assert_not_sent(client.send(read()).await, ErrorKind::QueueFull);

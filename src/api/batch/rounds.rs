@@ -2,11 +2,11 @@
 
 use super::{Batch, Entry, content_id};
 use crate::{
-    Idempotent, Receipt,
+    Backoff, Idempotent, Receipt,
     api::{
         Client, Error, ErrorKind,
         diagnose::diagnose,
-        exchange::{MOST_ROLLBACKS, back_off, longest_wait},
+        exchange::{MAX_ROLLBACKS, longest_wait},
         prepared::{Outcome, Prepared},
     },
     batch::multipart::{self, Part, Writer},
@@ -19,7 +19,7 @@ use std::{collections::BTreeSet, time::Duration};
 use tokio::time::{Instant, sleep};
 
 /// The most rounds in a row in which nothing but throttles come back.
-const MOST_IDLE_ROUNDS: u32 = 64;
+const MAX_IDLE_ROUNDS: u32 = 64;
 
 struct Round {
     parts: Vec<Part>,
@@ -75,11 +75,12 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
                 is_undone && error.is_rolled_back()
             };
             if is_undone && is_throttled
-                || is_interrupted && batch.repeats_rollbacks && idle_rounds < MOST_ROLLBACKS
+                || is_interrupted && batch.repeats_rollbacks && idle_rounds < MAX_ROLLBACKS
             {
                 if !(is_throttled && round.is_paused) {
-                    wait =
-                        wait.max(error.retry_after().unwrap_or_else(|| back_off(idle_rounds + 1)));
+                    wait = wait.max(
+                        error.retry_after().unwrap_or_else(|| Backoff::THROTTLE.delay(idle_rounds)),
+                    );
                 }
                 again.push(entry);
             }
@@ -87,10 +88,10 @@ pub(super) async fn run(batch: &Batch) -> Result<(Vec<Outcome>, Duration), Error
 
         drop_overtaken(batch, &mut again, &results);
         idle_rounds = if again.len() < sent { 0 } else { idle_rounds + 1 };
-        slept += wait;
-        if idle_rounds >= MOST_IDLE_ROUNDS || slept > longest_wait(&batch.options.extensions) {
+        if idle_rounds >= MAX_IDLE_ROUNDS || wait > longest_wait(&batch.options.extensions, slept) {
             break;
         }
+        slept += wait;
         if !wait.is_zero() {
             sleep(wait).await;
         }

@@ -2,7 +2,7 @@
 
 use super::Table;
 use crate::{
-    Priority, WaitLimit,
+    Deadline, Priority, WaitLimit,
     api::{Client, Error, Key, Options, key::logical_name},
 };
 use futures_util::{
@@ -19,7 +19,7 @@ use std::{
 type Read = BoxFuture<'static, Result<Arc<Table>, Error>>;
 
 /// The entity set, and how the read waits. No caller should wait on a less urgent one's read.
-type ReadKey = (String, Option<Priority>, Option<WaitLimit>);
+type ReadKey = (String, Option<Priority>, Option<WaitLimit>, Option<Deadline>);
 
 /// A navigation property of a lookup column, and the entity set that it leads to.
 type LookupTarget = (String, String);
@@ -59,7 +59,12 @@ impl Client {
         options: &Options,
     ) -> Shared<Read> {
         let extensions = &options.extensions;
-        let key: ReadKey = (name.to_owned(), extensions.get().copied(), extensions.get().copied());
+        let key: ReadKey = (
+            name.to_owned(),
+            extensions.get().copied(),
+            extensions.get().copied(),
+            extensions.get().copied(),
+        );
         let mut others = tables.being_read.iter().filter(|(other, _)| *other == key);
         if let Some(read) = others.find_map(|(_, read)| read.upgrade()) {
             return read;

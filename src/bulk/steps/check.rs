@@ -1,6 +1,6 @@
 //! Reads rows back, to settle a call that may have written them or an id that is taken.
 
-use super::{Next, Step, Task, held::Held};
+use super::{Next, Step, Task, pending::PendingRow};
 use crate::{
     api::{
         Error, Key,
@@ -11,7 +11,7 @@ use crate::{
         Change, Mode, Status,
         compare::{Comparison, Likeness},
         entry::Entry,
-        trouble::Trouble,
+        failure::FailureKind,
     },
 };
 use std::{
@@ -22,11 +22,11 @@ use tokio::time::Instant;
 use uuid::Uuid;
 
 /// The waits after this many failed reads, or failed writes in an outage, take about 20 minutes.
-pub(super) const MOST_OUTAGE_WAITS: u32 = 16;
+pub(super) const MAX_OUTAGE_WAITS: u32 = 16;
 
 /// An elastic table's reads can lag its writes, so a row that may have been written is read this
 /// many times more, over about half a minute.
-const MOST_REREADS: u32 = 4;
+const MAX_REREADS: u32 = 4;
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) enum Finding {
@@ -38,7 +38,7 @@ pub(super) enum Finding {
 }
 
 impl Task {
-    pub(super) async fn check(&self, rows: Vec<Held>) -> Next {
+    pub(super) async fn check(&self, rows: Vec<PendingRow>) -> Next {
         let (plan, mut next) = (&self.plan, Next::default());
         // A call that was over by then cannot have written anything that the reads missed.
         let asked = Instant::now();
@@ -52,7 +52,7 @@ impl Task {
         for (mut row, finding) in rows.into_iter().zip(findings) {
             let finding = match finding {
                 Ok(finding) => finding,
-                Err(error) if Trouble::of(&error) == Trouble::Refused => Finding::Hidden,
+                Err(error) if FailureKind::of(&error) == FailureKind::Refused => Finding::Hidden,
                 Err(error) => {
                     self.read_failed(row, Step::Check, &error, &mut next);
                     continue;
@@ -66,7 +66,7 @@ impl Task {
                 Finding::Absent => false,
                 Finding::Hidden => true,
             };
-            if may_be_stale && !is_proven && row.rereads < MOST_REREADS {
+            if may_be_stale && !is_proven && row.rereads < MAX_REREADS {
                 row.rereads += 1;
                 next.add_after(self.back_off(row.rereads), Step::Check, row);
                 continue;
@@ -90,7 +90,7 @@ impl Task {
         next
     }
 
-    async fn read_back(&self, rows: &[Held]) -> Result<Vec<Result<Finding, Error>>, Error> {
+    async fn read_back(&self, rows: &[PendingRow]) -> Result<Vec<Result<Finding, Error>>, Error> {
         let plan = &*self.plan;
         let mut comparison =
             Comparison { plan, schema: plan.schema().await?, targets: HashMap::new() };
@@ -136,7 +136,7 @@ impl Task {
         for (url, found) in references.into_keys().zip(found) {
             match found {
                 Ok(found) => _ = targets.insert(url, found.map(|row| row.id)),
-                Err(error) if Trouble::of(&error) == Trouble::Refused => {}
+                Err(error) if FailureKind::of(&error) == FailureKind::Refused => {}
                 Err(error) => return Err(error),
             }
         }
@@ -144,7 +144,7 @@ impl Task {
     }
 
     /// A create never changes a row that exists.
-    fn id_is_taken(&self, mut row: Held, likeness: Likeness, name: &str, asked: Instant) {
+    fn id_is_taken(&self, mut row: PendingRow, likeness: Likeness, name: &str, asked: Instant) {
         // A create that is still running can now only fail, so later rows need not wait for it.
         if let Some(doubt) = &mut row.doubt {
             doubt.until = asked;
@@ -165,7 +165,7 @@ impl Task {
         }
     }
 
-    fn not_written(&self, mut row: Held, asked: Instant, next: &mut Next) {
+    fn not_written(&self, mut row: PendingRow, asked: Instant, next: &mut Next) {
         if let Some(doubt) = row.doubt.as_mut().filter(|doubt| asked < doubt.until) {
             doubt.checks += 1;
             let left = Duration::from_secs((doubt.until - asked).as_secs() + 1);
@@ -182,14 +182,20 @@ impl Task {
     }
 
     /// Reads again at `step`, until that has failed for as long as a job waits.
-    pub(super) fn read_failed(&self, mut row: Held, step: Step, error: &Error, next: &mut Next) {
-        let trouble = Trouble::of(error);
-        row.failed_reads += u32::from(trouble != Trouble::Busy);
-        if trouble == Trouble::Fatal || row.failed_reads > MOST_OUTAGE_WAITS {
+    pub(super) fn read_failed(
+        &self,
+        mut row: PendingRow,
+        step: Step,
+        error: &Error,
+        next: &mut Next,
+    ) {
+        let kind = FailureKind::of(error);
+        row.failed_reads += u32::from(kind != FailureKind::Busy);
+        if kind == FailureKind::Fatal || row.failed_reads > MAX_OUTAGE_WAITS {
             self.plan.stop(error);
             return row.give_up(error);
         }
-        if let Some(cause) = self.plan.stopped_by().filter(|_| trouble == Trouble::Busy) {
+        if let Some(cause) = self.plan.stopped_by().filter(|_| kind == FailureKind::Busy) {
             return row.give_up(&cause);
         }
         next.add_after(self.back_off(row.failed_reads + 1), step, row);

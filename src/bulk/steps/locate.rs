@@ -1,18 +1,18 @@
 //! Finds the rows that cannot simply be named, and decides how each is to be written.
 
-use super::{Next, Step, Task, held::Held};
+use super::{Next, Step, Task, pending::PendingRow};
 use crate::{
     api::{Error, find, key_values},
     bulk::{
         Mode,
-        trouble::Trouble,
+        failure::FailureKind,
         write::{Address, Write},
     },
 };
 use uuid::Uuid;
 
 impl Task {
-    pub(super) async fn locate(&self, rows: Vec<Held>) -> Next {
+    pub(super) async fn locate(&self, rows: Vec<PendingRow>) -> Next {
         let (plan, mut next) = (&self.plan, Next::default());
         let keys: Vec<_> =
             rows.iter().map(|row| (&*plan.table.entity_set, &row.identity.key)).collect();
@@ -45,7 +45,7 @@ impl Task {
                     (row.write, row.refusal) = (Some(write), None);
                     next.add(Step::Send, row);
                 }
-                Err(error) if Trouble::of(&error) == Trouble::Refused => {
+                Err(error) if FailureKind::of(&error) == FailureKind::Refused => {
                     self.refused(row, error, &mut next)
                 }
                 Err(error) => self.read_failed(row, Step::Locate, &error, &mut next),
@@ -54,7 +54,7 @@ impl Task {
         next
     }
 
-    async fn as_new_row(&self, row: &Held) -> Result<Write, Error> {
+    async fn as_new_row(&self, row: &PendingRow) -> Result<Write, Error> {
         let (plan, key) = (&self.plan, &row.identity.key);
         let key_values =
             key_values(&plan.client, &plan.table, key, &row.values(plan), &plan.options).await?;

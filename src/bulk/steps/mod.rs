@@ -1,21 +1,23 @@
 //! Takes the rows of one call through as many further calls as their outcomes need.
 
 mod check;
-mod held;
 mod locate;
+mod pending;
 mod recover;
 mod send;
 
-pub(super) use held::Event;
+pub(super) use pending::Event;
 
 use super::{Change, Mode, Status, compare::Likeness, entry::Entry, plan::Plan};
-use crate::{OnAdmit, api::Error, batch::multipart::MOST_OPERATIONS};
+use crate::{Backoff, OnAdmit, api::Error, batch::multipart::MOST_OPERATIONS};
 use check::Finding;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use held::Held;
 use parking_lot::Mutex;
+use pending::PendingRow;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::{sync::mpsc::UnboundedSender, time::sleep};
+
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(140));
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
@@ -31,14 +33,14 @@ enum Step {
 
 /// The rows that need another step, by the step and the wait before it.
 #[derive(Default)]
-struct Next(BTreeMap<(Step, Duration), Vec<Held>>);
+struct Next(BTreeMap<(Step, Duration), Vec<PendingRow>>);
 
 impl Next {
-    fn add(&mut self, step: Step, row: Held) {
+    fn add(&mut self, step: Step, row: PendingRow) {
         self.add_after(Duration::ZERO, step, row);
     }
 
-    fn add_after(&mut self, wait: Duration, step: Step, row: Held) {
+    fn add_after(&mut self, wait: Duration, step: Step, row: PendingRow) {
         self.0.entry((step, wait)).or_default().push(row);
     }
 }
@@ -62,11 +64,11 @@ pub(super) fn write(
     };
     let mut next = Next::default();
     for entry in entries {
-        next.add(first, Held::new(entry, &plan, events));
+        next.add(first, PendingRow::new(entry, &plan, events));
     }
-    let waiting = Mutex::new(Some(held::Waiting(events.clone())));
+    let waiting = Mutex::new(Some(pending::Waiting(events.clone())));
     let on_admit = OnAdmit::new(move || drop(waiting.lock().take()));
-    let task = Task { plan, on_admit, jitter: 0.5 + fastrand::f64() };
+    let task = Task { plan, on_admit, jitter: fastrand::f64() };
 
     async move {
         let mut running = FuturesUnordered::new();
@@ -83,7 +85,7 @@ pub(super) fn write(
 
 impl Task {
     /// Divides rows into calls. A [`Step::Send`] that remains is a `*Multiple` call.
-    fn split(&self, step: Step, rows: Vec<Held>) -> Vec<(Step, Vec<Held>)> {
+    fn split(&self, step: Step, rows: Vec<PendingRow>) -> Vec<(Step, Vec<PendingRow>)> {
         if let Step::Locate | Step::Check = step {
             return vec![(step, rows)];
         }
@@ -110,12 +112,12 @@ impl Task {
                 singly.append(&mut together);
             }
         }
-        let size = singly.iter().map(|row| row.company).fold(pace.singly.rows(), usize::min);
+        let size = singly.iter().map(|row| row.max_call_rows).fold(pace.singly.rows(), usize::min);
         calls.extend(pieces(Step::Isolate, singly, size));
         calls
     }
 
-    async fn run(&self, step: Step, wait: Duration, rows: Vec<Held>) -> Next {
+    async fn run(&self, step: Step, wait: Duration, rows: Vec<PendingRow>) -> Next {
         if !wait.is_zero() {
             sleep(wait).await;
         }
@@ -136,23 +138,23 @@ impl Task {
         }
     }
 
-    fn written(&self, row: Held, change: Option<Change>) {
+    fn written(&self, row: PendingRow, change: Option<Change>) {
         self.plan.pace.lock().row_ended(false);
         row.end(Status::Written { already: false }, change);
     }
 
-    fn written_already(&self, row: Held) {
+    fn written_already(&self, row: PendingRow) {
         self.plan.pace.lock().row_ended(false);
         row.end(Status::Written { already: true }, None);
     }
 
     /// For a row to delete that does not exist. A lost call may be what deleted it.
-    fn was_not_there(&self, row: Held) {
+    fn was_not_there(&self, row: PendingRow) {
         if row.doubt.is_some() { self.written(row, None) } else { self.written_already(row) }
     }
 
     /// For a refusal of the row's latest write, which says nothing of an earlier one that is in doubt.
-    fn refused(&self, mut row: Held, error: Error, next: &mut Next) {
+    fn refused(&self, mut row: PendingRow, error: Error, next: &mut Next) {
         match (&row.doubt, &row.finding) {
             (Some(_), None) => {
                 row.refusal = Some(error);
@@ -165,22 +167,25 @@ impl Task {
         }
     }
 
-    fn rejected(&self, row: Held, error: Error) {
+    fn rejected(&self, row: PendingRow, error: Error) {
         // A duplicate id is settled by a read, so it does not count against `*Multiple` calls.
         self.plan.pace.lock().row_ended(!error.is_duplicate_id());
         row.end(Status::Rejected(error), None);
     }
 
-    /// From about a second to about two minutes.
     fn back_off(&self, repeats: u32) -> Duration {
-        Duration::from_secs(1 << repeats.min(7)).mul_f64(self.jitter)
+        BACKOFF.delay_with_jitter(repeats, self.jitter)
     }
 }
 
 /// Equal pieces of about `size`, so that none is left with only a few rows.
-fn pieces(step: Step, rows: Vec<Held>, size: usize) -> impl Iterator<Item = (Step, Vec<Held>)> {
+fn pieces(
+    step: Step,
+    rows: Vec<PendingRow>,
+    size: usize,
+) -> impl Iterator<Item = (Step, Vec<PendingRow>)> {
     let count = (rows.len() as f64 / size as f64 - 0.2).ceil().max(1.0) as usize;
-    let widest = rows.iter().map(Held::operations).fold(1, usize::max);
+    let widest = rows.iter().map(PendingRow::operations).fold(1, usize::max);
     let size = rows.len().div_ceil(count).min(MOST_OPERATIONS / widest);
     let mut rows = rows.into_iter();
     std::iter::from_fn(move || {

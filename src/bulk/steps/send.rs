@@ -1,12 +1,12 @@
 //! Writes rows, and reads what the server says of each.
 
-use super::{Next, Step, Task, held::Held, recover::Ended};
+use super::{Next, Step, Task, pending::PendingRow, recover::Ended};
 use crate::{
     Receipt,
     api::{BatchResults, Error, ErrorKind, codes},
     bulk::{
         Change, Mode,
-        trouble::{Trouble, failed_targets},
+        failure::{FailureKind, failed_targets},
     },
 };
 use http::StatusCode;
@@ -15,9 +15,9 @@ use tokio::time::Instant;
 
 impl Task {
     /// Sends rows whose writes all have this mode in one `*Multiple` message.
-    pub(super) async fn send_together(&self, mode: Mode, rows: Vec<Held>) -> Next {
+    pub(super) async fn send_together(&self, mode: Mode, rows: Vec<PendingRow>) -> Next {
         let (plan, started) = (&self.plan, Instant::now());
-        let call = plan.write_all(mode, rows.iter().filter_map(Held::with_write));
+        let call = plan.write_all(mode, rows.iter().filter_map(PendingRow::with_write));
         let result = call.extension(self.on_admit.clone()).await;
         self.count(rows.len(), &result);
         let response = match result {
@@ -35,10 +35,10 @@ impl Task {
         Next::default()
     }
 
-    fn message_failed(&self, rows: Vec<Held>, error: &Error, started: Instant) -> Next {
+    fn message_failed(&self, rows: Vec<PendingRow>, error: &Error, started: Instant) -> Next {
         let (plan, mut next) = (&self.plan, Next::default());
-        let (trouble, call) = (Trouble::of(error), Ended::now(started, rows.len()));
-        if let Trouble::TooLarge | Trouble::Lost { timed_out: true } = trouble {
+        let (kind, call) = (FailureKind::of(error), Ended::now(started, rows.len()));
+        if let FailureKind::TooLarge | FailureKind::Lost { timed_out: true } = kind {
             plan.pace.lock().together.overran(rows.len());
         }
         if error.code() == Some(codes::NOT_SUPPORTED) {
@@ -50,7 +50,7 @@ impl Task {
         // The rows of such a table are written one by one, so any refusal can be partial.
         let is_partial = !plan.table.is_transactional()
             && error.status().is_some()
-            && !matches!(trouble, Trouble::Lost { .. } | Trouble::Fatal);
+            && !matches!(kind, FailureKind::Lost { .. } | FailureKind::Fatal);
         let failed = failed_targets(error, rows.len()).filter(|_| is_partial);
         for (index, mut row) in rows.into_iter().enumerate() {
             let listed = failed.as_ref().map(|failed| failed.contains(&index));
@@ -59,33 +59,38 @@ impl Task {
             {
                 row.doubt(error, call.at);
             }
-            match (listed, trouble) {
+            match (listed, kind) {
                 (Some(false), _) => self.confirmed(row, StatusCode::NO_CONTENT),
                 (Some(true), _) => next.add(Step::Isolate, row),
-                (None, Trouble::Refused | Trouble::TooLarge) if is_partial => {
+                (None, FailureKind::Refused | FailureKind::TooLarge) if is_partial => {
                     next.add(self.settling_step(Step::Isolate), row)
                 }
                 (None, _) if is_partial => {
                     self.try_again(row, self.settling_step(Step::Send), error, call, &mut next)
                 }
-                (None, Trouble::Refused) if has_met_earlier_run && row.finding.is_none() => {
+                (None, FailureKind::Refused) if has_met_earlier_run && row.finding.is_none() => {
                     next.add(Step::Check, row)
                 }
-                (None, Trouble::Refused | Trouble::TooLarge) => next.add(Step::Isolate, row),
+                (None, FailureKind::Refused | FailureKind::TooLarge) => {
+                    next.add(Step::Isolate, row)
+                }
                 _ => self.try_again(row, Step::Send, error, call, &mut next),
             }
         }
         next
     }
 
-    pub(super) async fn send_singly(&self, rows: Vec<Held>) -> Next {
+    pub(super) async fn send_singly(&self, rows: Vec<PendingRow>) -> Next {
         let (plan, started, mut next) = (&self.plan, Instant::now(), Next::default());
         let results = self.send_batch(&rows).await;
         let call = Ended::now(started, rows.len());
         let results = match results {
             Ok(results) => results,
             Err(error) => {
-                self.count(rows.iter().map(Held::operations).sum(), &Err::<(), _>(error.clone()));
+                self.count(
+                    rows.iter().map(PendingRow::operations).sum(),
+                    &Err::<(), _>(error.clone()),
+                );
                 return self.batch_failed(rows, &error, call);
             }
         };
@@ -115,11 +120,11 @@ impl Task {
         next
     }
 
-    async fn send_batch(&self, rows: &[Held]) -> Result<BatchResults, Error> {
+    async fn send_batch(&self, rows: &[PendingRow]) -> Result<BatchResults, Error> {
         let mut batch = self.plan.client.batch();
         (batch.options, batch.repeats_rollbacks) = (self.plan.options.clone(), false);
         let mut batch = batch.continue_on_error().extension(self.on_admit.clone());
-        for (entry, write) in rows.iter().filter_map(Held::with_write) {
+        for (entry, write) in rows.iter().filter_map(PendingRow::with_write) {
             match self.plan.write_one(entry, write) {
                 (call, None) => _ = batch.add(call),
                 (first, Some(second)) => {
@@ -132,7 +137,7 @@ impl Task {
         batch.send().await
     }
 
-    fn row_failed(&self, mut row: Held, error: Error, call: Ended, next: &mut Next) {
+    fn row_failed(&self, mut row: PendingRow, error: Error, call: Ended, next: &mut Next) {
         let mode = row.write.as_ref().map_or(self.plan.mode, |write| write.mode);
         match (self.plan.mode, mode) {
             (Mode::Delete, _) if error.is_own_row_missing() => self.was_not_there(row),
@@ -150,16 +155,16 @@ impl Task {
         }
     }
 
-    fn batch_failed(&self, rows: Vec<Held>, error: &Error, call: Ended) -> Next {
-        let (trouble, mut next) = (Trouble::of(error), Next::default());
-        if let Trouble::TooLarge | Trouble::Lost { timed_out: true } = trouble {
+    fn batch_failed(&self, rows: Vec<PendingRow>, error: &Error, call: Ended) -> Next {
+        let (kind, mut next) = (FailureKind::of(error), Next::default());
+        if let FailureKind::TooLarge | FailureKind::Lost { timed_out: true } = kind {
             self.plan.pace.lock().singly.overran(call.rows);
         }
         for mut row in rows {
-            match trouble {
+            match kind {
                 // A gateway can refuse a whole call for one row in it.
-                Trouble::TooLarge | Trouble::Refused if call.rows > 1 => {
-                    row.company = call.rows.div_ceil(2);
+                FailureKind::TooLarge | FailureKind::Refused if call.rows > 1 => {
+                    row.max_call_rows = call.rows.div_ceil(2);
                     next.add(Step::Isolate, row);
                 }
                 _ => self.try_again(row, Step::Isolate, error, call, &mut next),
@@ -169,7 +174,7 @@ impl Task {
     }
 
     /// The server has answered the row's write with success.
-    fn confirmed(&self, row: Held, status: StatusCode) {
+    fn confirmed(&self, row: PendingRow, status: StatusCode) {
         let change = match (row.write.as_ref().map(|write| write.mode), status) {
             (Some(Mode::Create), _) | (_, StatusCode::CREATED) => Some(Change::Created),
             // A call that was lost may have created it.

@@ -1,7 +1,7 @@
-use super::{Load, Sample, Sizing};
+use super::{Load, Sample, Sizing, limit_after_refusal};
 use crate::{
+    admission::{IdentityId, PerIdentity},
     classify::{ThrottleKind, Verdict},
-    pool::{IdentityId, PerIdentity},
 };
 use std::time::Duration;
 use tokio::time::Instant;
@@ -50,12 +50,12 @@ impl Sizing for Aimd {
             && self.cuts.get(identity).is_none_or(|cut| sample.sent > cut.at)
         {
             let refused_at = sample.in_flight_when_sent.min(self.limit(load));
-            let cut = Cut { to: (refused_at * 3 / 4).max(1), at: load.now };
+            let cut = Cut { to: limit_after_refusal(refused_at), at: load.now };
             *self.cuts.get_or_insert_with(identity, || cut) = cut;
         }
     }
 
     fn forget(&mut self, identity: usize) {
-        self.cuts.forget(IdentityId(identity));
+        self.cuts.remove(IdentityId(identity));
     }
 }

@@ -1,4 +1,7 @@
-use super::{Aimd, DOCUMENTED_LIMIT, Gradient, LEAST_LIMIT, Load, Sample, Sizing, live::LiveGuard};
+use super::{
+    Aimd, DOCUMENTED_LIMIT, Gradient, Load, MIN_LIMIT, Sample, Sizing,
+    interactive::InteractiveGuard,
+};
 use crate::Priority;
 use tokio::time::Instant;
 
@@ -15,7 +18,7 @@ use tokio::time::Instant;
 pub struct Auto {
     refusals: Aimd,
     gradient: Gradient,
-    guard: Option<LiveGuard>,
+    guard: Option<InteractiveGuard>,
     others_in_flight: usize,
     /// Earlier attempts were admitted by the strategy that this one replaced.
     first_attempt: u64,
@@ -37,16 +40,17 @@ impl Auto {
     /// The most for one identity, and the total for work that is not interactive. `load` is that of
     /// all identities as one.
     pub(crate) fn sizes(&mut self, load: &Load) -> (usize, usize) {
-        let room = self.guard.as_ref().filter(|guard| guard.is_on(load.now)).map(LiveGuard::room);
+        let room =
+            self.guard.as_ref().filter(|guard| guard.is_on(load.now)).map(InteractiveGuard::room);
         (
-            self.gradient.most_each(load),
+            self.gradient.max_each(load),
             self.gradient.total_for(load).min(room.unwrap_or(usize::MAX)),
         )
     }
 
     /// Execution time has run out, as another worker has seen.
-    pub(crate) fn spare_time(&mut self, now: Instant) {
-        self.gradient.spare_time(now);
+    pub(crate) fn note_time_limit(&mut self, now: Instant) {
+        self.gradient.note_time_limit(now);
     }
 }
 
@@ -58,7 +62,7 @@ impl Default for Auto {
 
 impl Sizing for Auto {
     fn limit(&self, load: &Load) -> usize {
-        let most = self.gradient.most_each(load).min(self.refusals.limit(load));
+        let most = self.gradient.max_each(load).min(self.refusals.limit(load));
         if load.priority == Priority::Interactive {
             return most;
         }
@@ -79,33 +83,35 @@ impl Sizing for Auto {
         }
         self.guard.take_if(|guard| !guard.is_on(load.now));
         let new = || {
-            let mut guard = LiveGuard::new(self.gradient.served(), load.now);
+            let mut guard = InteractiveGuard::new(self.gradient.served(), load.now);
             if self.gradient.has_met_knee() {
                 guard.cut(self.gradient.served(), load.now);
             }
             guard
         };
-        self.guard.get_or_insert_with(new).live_sent(load.now);
+        self.guard.get_or_insert_with(new).interactive_sent(load.now);
     }
 
     fn ended(&mut self, load: &Load, sample: &Sample) {
-        if sample.in_flight_when_sent > LEAST_LIMIT {
+        if sample.in_flight_when_sent > MIN_LIMIT {
             self.refusals.ended(load, sample);
         }
         if sample.attempt < self.first_attempt {
             return;
         }
-        let is_live = load.priority == Priority::Interactive;
-        if !is_live {
+        let is_interactive = load.priority == Priority::Interactive;
+        if !is_interactive {
             self.others_in_flight -= 1;
             self.gradient.ended(load, sample);
         }
         let knee = self.gradient.found_knee.take();
         match &mut self.guard {
-            Some(guard) if is_live => guard.live_ended(load, sample),
+            Some(guard) if is_interactive => guard.interactive_ended(load, sample),
             Some(guard) => {
                 guard.other_ended(load, sample);
-                knee.inspect(|&knee| guard.cut(knee, load.now));
+                if let Some(knee) = knee {
+                    guard.cut(knee, load.now);
+                }
             }
             None => {}
         }

@@ -45,7 +45,7 @@ impl<S: Sizing> Sizing for Bounded<S> {
     forward_events!(self => self.inner);
 }
 
-impl Sizing for Box<dyn Sizing> {
+impl<S: Sizing + ?Sized> Sizing for Box<S> {
     fn limit(&self, load: &Load) -> usize {
         (**self).limit(load)
     }

@@ -1,7 +1,7 @@
 use super::{
     DOCUMENTED_LIMIT, LOWEST_SEEN, Load, SAFE_LIMIT, Sample, Sizing,
-    delivery::Delivery,
     round::{Base, Measure, Round},
+    throughput::Throughput,
 };
 
 use crate::classify::{ThrottleKind, Verdict};
@@ -11,7 +11,7 @@ use tokio::time::Instant;
 /// Calls in flight until something is known: for each identity, and the least and most for all.
 const FIRST_EACH: usize = 8;
 const FIRST_TOTAL: (usize, usize) = (16, 64);
-const LEAST_TOTAL: f64 = 2.0;
+const MIN_TOTAL: f64 = 2.0;
 
 /// What the total is multiplied by in one step of growth: at first, and at most.
 const GAIN: (f64, f64) = (1.12, 2.0);
@@ -21,14 +21,14 @@ const WANTED_ERROR: f64 = 0.05;
 const ROUND: (usize, usize) = (16, 1000);
 
 /// Rounds between looks at a lower load: at first, and at most.
-const PATIENCE: (u32, u32) = (2, 32);
+const PROBE_ROUNDS: (u32, u32) = (2, 32);
 
 /// The total settles this far past the knee, so that the backend never runs dry.
 const SURPLUS: f64 = 1.1;
 
 /// After a refusal for execution time the budget is the limit, and queueing may be charged to it.
 /// So for a little over one window, this share of the total is used: it undoes the surplus.
-const THRIFT: (Duration, f64) = (Duration::from_secs(6 * 60), 0.88);
+const TIME_LIMITED: (Duration, f64) = (Duration::from_secs(6 * 60), 0.88);
 
 /// Allows as many calls in flight as add throughput, judged by latency.
 ///
@@ -51,15 +51,15 @@ pub struct Gradient {
     round: Round,
     /// The round began with nothing in flight, so its calls met no queue.
     from_idle: bool,
-    delivery: Delivery,
-    /// Those of the latest answer. Latencies are for one part.
+    throughput: Throughput,
+    /// The parts of the latest answer. Latencies are for one part.
     parts: f64,
 
     served: f64,
     /// Rounds that have shown queueing since the last test, and how many make the next one due.
     untested: u32,
-    patience: u32,
-    thrifty_until: Option<Instant>,
+    probe_rounds: u32,
+    time_limited_until: Option<Instant>,
 
     /// Set when a test shows queueing, for [`Auto`](super::Auto) to take.
     pub(super) found_knee: Option<f64>,
@@ -92,13 +92,13 @@ impl Gradient {
             phase: Phase::Starting { is_fresh: true },
             round: Round::new(ROUND.0, true),
             from_idle: true,
-            delivery: Delivery::default(),
+            throughput: Throughput::default(),
             parts: 1.0,
 
             served: 0.0,
             untested: 0,
-            patience: PATIENCE.0,
-            thrifty_until: None,
+            probe_rounds: PROBE_ROUNDS.0,
+            time_limited_until: None,
             found_knee: None,
         }
     }
@@ -110,7 +110,7 @@ impl Gradient {
 
     /// The most for one identity. The hint can be wrong, so the risk of passing the lowest limit seen
     /// is taken only once the backend has shown a use for it.
-    pub(super) fn most_each(&self, load: &Load) -> usize {
+    pub(super) fn max_each(&self, load: &Load) -> usize {
         let hint = load.hint.unwrap_or(0).clamp(SAFE_LIMIT, DOCUMENTED_LIMIT);
         let is_of_use = || self.served() >= 0.9 * (LOWEST_SEEN * load.identities) as f64;
         if hint <= LOWEST_SEEN || is_of_use() { hint } else { LOWEST_SEEN }
@@ -122,8 +122,8 @@ impl Gradient {
     }
 
     /// Execution time has run out.
-    pub(super) fn spare_time(&mut self, now: Instant) {
-        self.thrifty_until = Some(now + THRIFT.0);
+    pub(super) fn note_time_limit(&mut self, now: Instant) {
+        self.time_limited_until = Some(now + TIME_LIMITED.0);
     }
 
     pub(super) fn has_met_knee(&self) -> bool {
@@ -144,13 +144,13 @@ impl Gradient {
         let settled = self.base.filter(|_| !self.from_idle);
         let Some(base) = settled.map(Base::latency).or(self.round.latency()) else { return };
         self.parts = parts as f64;
-        let serving = self.delivery.answered(base * self.parts, self.total, load.now);
+        let serving = self.throughput.answered(base * self.parts, self.total, load.now);
         self.total = self.total.max(serving * GAIN.1);
 
         let in_flight = load.total_in_flight as f64;
         if let Some(settled) = settled.filter(|_| is_fresh)
             && in_flight > (1.5 * serving).max(0.9 * self.total)
-            && self.delivery.has_levelled(base * self.parts, load.now)
+            && self.throughput.has_levelled(base * self.parts, load.now)
         {
             let before = Measure { in_flight, latency: base * in_flight / serving, ..settled.0 };
             self.test(before, serving);
@@ -174,7 +174,7 @@ impl Gradient {
             Phase::Starting { .. } if !is_queueing => {
                 self.base = Some(base.at_similar_load(now));
                 self.phase = Phase::Starting {
-                    is_fresh: !self.delivery.has_levelled(base.latency() * self.parts, at),
+                    is_fresh: !self.throughput.has_levelled(base.latency() * self.parts, at),
                 };
             }
             Phase::Growing { gain } if is_clear => {
@@ -183,7 +183,7 @@ impl Gradient {
             }
             // At the knee there is no queue to measure, and acting on jitter would wear the total down.
             Phase::Steady
-                if self.thrifty_until.is_some() && ratio < 1.0 + (3.0 * noise).max(0.15) => {}
+                if self.time_limited_until.is_some() && ratio < 1.0 + (3.0 * noise).max(0.15) => {}
             // The callers are the limit, so the base is all there is to learn.
             _ if now.in_flight < (self.total / 2.0).min(FIRST_TOTAL.0 as f64) => {
                 self.base = Some(base.with(now))
@@ -204,10 +204,11 @@ impl Gradient {
                     let is_fresh = matches!(phase, Phase::Starting { is_fresh: true });
                     self.test(now, if is_fresh { knee } else { now.in_flight * 0.7 });
                 } else if self.untested
-                    > self.patience.max(if base.is_from_below(knee) { 8 } else { 0 })
+                    > self.probe_rounds.max(if base.is_from_below(knee) { 8 } else { 0 })
                 {
                     // A small backend may have been queueing even while the base was measured.
-                    let is_suspect = self.patience == PATIENCE.0 && 2.0 * base.0.in_flight > knee;
+                    let is_suspect =
+                        self.probe_rounds == PROBE_ROUNDS.0 && 2.0 * base.0.in_flight > knee;
                     self.test(now, now.in_flight * if is_suspect { 0.6 } else { 0.8 });
                 } else {
                     let weight = if let Phase::Steady = phase { 0.5 } else { 1.0 };
@@ -224,7 +225,7 @@ impl Gradient {
     }
 
     fn test(&mut self, before: Measure, total: f64) {
-        self.total = total.max(before.in_flight * 0.45).max(LEAST_TOTAL);
+        self.total = total.max(before.in_flight * 0.45).max(MIN_TOTAL);
         self.phase = Phase::Testing { before };
     }
 
@@ -246,9 +247,9 @@ impl Gradient {
         let knee = (before.in_flight * base.latency() / before.latency).min(before.in_flight);
         let has_moved = (base.latency() / old.latency()).ln().abs() > 0.1;
         if has_moved {
-            self.patience = PATIENCE.0;
+            self.probe_rounds = PROBE_ROUNDS.0;
         } else if eased > excess + 0.05 {
-            self.patience = (self.patience * 4).min(PATIENCE.1);
+            self.probe_rounds = (self.probe_rounds * 4).min(PROBE_ROUNDS.1);
         }
         self.untested = 0;
         self.found_knee = (relief > 3.0 * now.error()).then_some(knee);
@@ -273,7 +274,7 @@ impl Gradient {
 }
 
 fn past(knee: f64) -> f64 {
-    (knee * SURPLUS + 0.5).max(LEAST_TOTAL)
+    (knee * SURPLUS + 0.5).max(MIN_TOTAL)
 }
 
 impl Default for Gradient {
@@ -284,17 +285,20 @@ impl Default for Gradient {
 
 impl Sizing for Gradient {
     fn limit(&self, load: &Load) -> usize {
-        let is_thrifty = self.thrifty_until.is_some() && matches!(self.phase, Phase::Steady);
-        load.share_of((self.total * if is_thrifty { THRIFT.1 } else { 1.0 }).round() as usize)
+        let is_time_limited =
+            self.time_limited_until.is_some() && matches!(self.phase, Phase::Steady);
+        load.share_of(
+            (self.total * if is_time_limited { TIME_LIMITED.1 } else { 1.0 }).round() as usize
+        )
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
         self.start(load);
         // Whatever comes after a lull may be another kind of work.
-        if load.total_in_flight == 1 && self.total > 2.0 * LEAST_TOTAL {
+        if load.total_in_flight == 1 && self.total > 2.0 * MIN_TOTAL {
             let size = ((self.total / 3.0) as usize).clamp(ROUND.0, ROUND.1);
             (self.round, self.from_idle) = (Round::new(size, true), true);
-            self.delivery = Delivery::default();
+            self.throughput = Throughput::default();
             if let Phase::Starting { is_fresh } = &mut self.phase {
                 (*is_fresh, self.base) = (true, None);
             }
@@ -306,9 +310,11 @@ impl Sizing for Gradient {
         self.start(load);
         let is_over = self.round.ended(sample.attempt, sample.per_part());
         if is_over {
-            self.thrifty_until.take_if(|until| *until <= load.now);
+            self.time_limited_until.take_if(|until| *until <= load.now);
             let measure = self.round.measure();
-            measure.inspect(|&measure| self.adjust(measure, load.now));
+            if let Some(measure) = measure {
+                self.adjust(measure, load.now);
+            }
             // A round that straddles a change of cost looks more jittery than either side of it.
             let spreads = measure
                 .into_iter()
@@ -320,7 +326,7 @@ impl Sizing for Gradient {
         match sample.verdict {
             Some(Verdict::Answered) => self.ramp_up(load, sample.parts),
             Some(Verdict::Throttled(throttle)) if throttle.kind == ThrottleKind::ExecutionTime => {
-                self.spare_time(load.now);
+                self.note_time_limit(load.now);
             }
             _ => {}
         }

@@ -3,10 +3,10 @@
 mod aimd;
 mod auto;
 mod combine;
-mod delivery;
 mod gradient;
-mod live;
+mod interactive;
 mod round;
+mod throughput;
 
 pub use aimd::Aimd;
 pub use auto::Auto;
@@ -15,8 +15,8 @@ pub use gradient::Gradient;
 
 use crate::{
     Priority,
-    admission::{Attempt, Fate},
     classify::Verdict,
+    gate::{Attempt, AttemptOutcome},
 };
 use std::time::Duration;
 use tokio::time::Instant;
@@ -88,7 +88,7 @@ pub struct Load {
     pub identity: usize,
     /// Its calls in flight through this layer.
     pub in_flight: usize,
-    /// Those of all identities.
+    /// The calls in flight of all identities.
     pub total_in_flight: usize,
     /// How many identities the layer has seen.
     pub identities: usize,
@@ -101,6 +101,13 @@ pub struct Load {
 }
 
 impl Load {
+    /// The only identity, with this many `Normal` calls in flight. For a test, which can then set
+    /// the other fields.
+    pub fn new(in_flight: usize, now: Instant) -> Self {
+        let (priority, total_in_flight) = (Priority::Normal, in_flight);
+        Self { identity: 0, in_flight, total_in_flight, identities: 1, hint: None, priority, now }
+    }
+
     /// The identity's limit, if all identities together may have `total` calls in flight.
     pub fn share_of(&self, total: usize) -> usize {
         total.saturating_sub(self.total_in_flight - self.in_flight)
@@ -121,22 +128,29 @@ pub struct Sample {
     pub latency: Duration,
     /// The requests that it carried: more than one if [`BatchLayer`](crate::BatchLayer) filled it.
     pub parts: usize,
-    /// What it showed. `None` if its caller left.
+    /// What it showed. `None` if it was not sent, or if its reply was not heard.
     pub verdict: Option<Verdict>,
 }
 
 impl Sample {
+    /// An attempt of one request that was sent alone. For a test, which can then set the other
+    /// fields.
+    pub fn new(attempt: u64, sent: Instant, latency: Duration, verdict: Verdict) -> Self {
+        Self { attempt, sent, in_flight_when_sent: 1, latency, parts: 1, verdict: Some(verdict) }
+    }
+
     #[inline]
-    pub(in crate::limit) fn of(attempt: &Attempt, fate: Fate) -> Self {
+    pub(in crate::limit) fn of(attempt: &Attempt, outcome: &AttemptOutcome) -> Self {
         Self {
             attempt: attempt.serial.0,
             sent: attempt.admitted,
             in_flight_when_sent: attempt.in_flight,
-            latency: fate.latency,
+            latency: outcome.latency,
             parts: attempt.parts.into(),
-            verdict: fate.verdict,
+            verdict: outcome.verdict,
         }
     }
+
     /// The latency in seconds, if it says anything about the server's speed.
     fn answered_in(&self) -> Option<f64> {
         (self.verdict == Some(Verdict::Answered)).then_some(self.latency.as_secs_f64())
@@ -167,7 +181,12 @@ const LOWEST_SEEN: usize = 40;
 pub(crate) const SAFE_LIMIT: usize = 32;
 
 /// A refusal at this load comes from another client that uses the same identity.
-pub(crate) const LEAST_LIMIT: usize = 8;
+pub(crate) const MIN_LIMIT: usize = 8;
+
+/// The limit for an identity that was refused for concurrency with this many calls in flight.
+pub(crate) fn limit_after_refusal(in_flight: usize) -> usize {
+    (in_flight * 3 / 4).max(1)
+}
 
 impl Sizing for FollowHint {
     fn limit(&self, load: &Load) -> usize {

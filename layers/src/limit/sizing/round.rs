@@ -135,18 +135,20 @@ impl Base {
     /// For a round that shows no queue. It counts in full at a load no higher than the base's own,
     /// or the base would be a minimum and not a mean.
     pub(super) fn at_similar_load(self, now: Measure) -> Self {
-        match now.in_flight <= self.0.in_flight * 1.05 {
-            true => Self(Measure { in_flight: self.0.in_flight, ..self.with(now).0 }),
-            false => self.lowered_by(now),
+        if now.in_flight <= self.0.in_flight * 1.05 {
+            Self(Measure { in_flight: self.0.in_flight, ..self.with(now).0 })
+        } else {
+            self.lowered_by(now)
         }
     }
 
     /// A queue delays every call. If some were faster than the supposed delay, the calls have
     /// become costlier on average, as when added slots all go to the costly kind.
     pub(super) fn allowing_for(self, now: Measure) -> Self {
-        match now.latency - self.latency() > 2.0 * now.fastest {
-            true => Self(Measure { latency: now.latency - now.fastest / 2.0, ..now }),
-            false => self,
+        if now.latency - self.latency() > 2.0 * now.fastest {
+            Self(Measure { latency: now.latency - now.fastest / 2.0, ..now })
+        } else {
+            self
         }
     }
 

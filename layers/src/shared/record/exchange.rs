@@ -4,18 +4,18 @@
 //! mends whatever the store has lost or taken back.
 
 use super::{
-    Amounts, Answer, CLASSES, Class, Draft, HEARTBEAT, Lesson, Millis, REQUESTS, Record, Settings,
-    Slot, TIME, Worker, Write, millis,
+    Amounts, Answer, CLASSES, Class, Draft, HEARTBEAT, Millis, ObservedLimit, REQUESTS, Record,
+    Settings, Slot, TIME, Worker, Write, millis,
     rules::{Obstacle, Outlook},
 };
 use crate::{
     classify::{ThrottleKind, Verdict},
-    limit::LEAST_LIMIT,
+    limit::MIN_LIMIT,
 };
 use std::sync::Arc;
 use tokio::time::Instant;
 
-const MOST_ANSWERS: usize = 32;
+const MAX_ANSWERS: usize = 32;
 
 pub(in crate::shared) struct Report {
     pub(in crate::shared) worker: u64,
@@ -96,9 +96,13 @@ impl Draft {
         });
 
         let mut wants = report.wants;
-        if wants[Class::Live as usize] || report.asks.iter().any(|ask| ask.class == Class::Live) {
-            record.last_live =
-                record.last_live.filter(|at| at + HEARTBEAT > record.now).or(Some(record.now));
+        if wants[Class::Interactive as usize]
+            || report.asks.iter().any(|ask| ask.class == Class::Interactive)
+        {
+            record.last_interactive = record
+                .last_interactive
+                .filter(|at| at + HEARTBEAT > record.now)
+                .or(Some(record.now));
         }
         for ask in &report.asks {
             wants[ask.class as usize] |= !record.grant(index, ask, report.outlook);
@@ -196,7 +200,7 @@ impl Record {
         let sent = self.now.saturating_sub(end.took);
         match end.verdict {
             Some(Verdict::Answered) => {
-                self.answers.drain(..self.answers.len().saturating_sub(MOST_ANSWERS - 1));
+                self.answers.drain(..self.answers.len().saturating_sub(MAX_ANSWERS - 1));
                 self.answers.push(Answer {
                     serial: end.slot.serial,
                     class,
@@ -205,8 +209,8 @@ impl Record {
                 });
                 let cost = &mut self.cost[class as usize];
                 *cost = Some(cost.map_or(end.took, |mean| (7 * mean + end.took + 4) / 8));
-                self.proven = [REQUESTS, TIME].map(|which| match self.lessons[which] {
-                    Some(lesson) if sent <= lesson.at => self.proven[which],
+                self.proven = [REQUESTS, TIME].map(|which| match self.observed_limits[which] {
+                    Some(observed) if sent <= observed.at => self.proven[which],
                     _ => self.proven[which].max(end.spent_before[which]),
                 });
             }
@@ -214,11 +218,12 @@ impl Record {
                 ThrottleKind::Requests => self.learn(REQUESTS, sent),
                 ThrottleKind::ExecutionTime => self.learn(TIME, sent),
                 ThrottleKind::Concurrency
-                    if end.in_use_before > LEAST_LIMIT
-                        && self.crowded.is_none_or(|l| l.at < sent) =>
+                    if end.in_use_before > MIN_LIMIT
+                        && self.concurrency_refusal.is_none_or(|l| l.at < sent) =>
                 {
                     let level = end.in_use_before as u64;
-                    self.crowded = Some(Lesson { level, at: self.now, confirmed: false });
+                    self.concurrency_refusal =
+                        Some(ObservedLimit { level, at: self.now, confirmed: false });
                 }
                 _ => {}
             },

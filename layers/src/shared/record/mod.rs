@@ -10,7 +10,7 @@ mod transaction;
 
 pub(super) use exchange::{End, Report, View};
 pub(super) use rules::{Obstacle, Outlook, Source};
-pub(super) use transaction::{Draft, PATIENCE, transact};
+pub(super) use transaction::{Draft, STORE_TIMEOUT, transact};
 
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -27,17 +27,18 @@ pub(super) const TIME: usize = 1;
 
 pub(super) const HEARTBEAT: Millis = 1000;
 const DEAD_AFTER: Millis = 15_000;
-const MOST_UNCONFIRMED: usize = 200;
+const MAX_UNCONFIRMED: usize = 200;
 
 /// The kinds of work that the record tells apart, as an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Class {
-    Live,
+    #[serde(rename = "live")]
+    Interactive,
     Other,
 }
 
-pub(super) const CLASSES: [Class; 2] = [Class::Live, Class::Other];
+pub(super) const CLASSES: [Class; 2] = [Class::Interactive, Class::Other];
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -55,7 +56,7 @@ pub(super) struct Record {
     /// No worker counts as dead before this.
     sparing_until: Millis,
     pub(super) paused_until: Millis,
-    pub(super) orders: Orders,
+    pub(super) orders: OperatorSettings,
     pub(super) workers: Vec<Worker>,
     pub(super) orphans: Vec<Orphan>,
     /// The oldest first.
@@ -70,17 +71,20 @@ pub(super) struct Record {
     pub(super) answers: Vec<Answer>,
     /// The smoothed latency of each class.
     cost: [Option<Millis>; 2],
-    last_live: Option<Millis>,
-    lessons: [Option<Lesson>; 2],
+    #[serde(rename = "last_live")]
+    last_interactive: Option<Millis>,
+    #[serde(rename = "lessons")]
+    observed_limits: [Option<ObservedLimit>; 2],
     /// The most that had been spent when an answered call was sent, since the last refusal.
     proven: Amounts,
     /// The calls in flight at the latest concurrency refusal.
-    crowded: Option<Lesson>,
+    #[serde(rename = "crowded")]
+    concurrency_refusal: Option<ObservedLimit>,
 }
 
 /// What an operator has set.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Orders {
+pub(super) struct OperatorSettings {
     pub(super) is_held: bool,
     pub(super) limit: Option<usize>,
     pub(super) at: Millis,
@@ -110,7 +114,8 @@ pub(super) struct Settings {
     /// Its mean calls in flight, in tenths.
     pub(super) load: u32,
     /// The limit that it would set for each class.
-    pub(super) advice: [usize; 2],
+    #[serde(rename = "advice")]
+    pub(super) suggested_limits: [usize; 2],
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -178,7 +183,7 @@ pub(super) struct Unconfirmed {
 
 /// The level at which the server refused.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct Lesson {
+pub(super) struct ObservedLimit {
     pub(super) level: u64,
     pub(super) at: Millis,
     /// It refused at this level before.
@@ -207,7 +212,7 @@ impl Record {
         }
         self.orphans.retain(|orphan| orphan.until.is_none_or(|until| now < until));
         self.spent.retain(|&(expires, _)| now < expires);
-        self.forget_old_lessons();
+        self.forget_old_observed_limits();
     }
 
     /// Forgets an orphan and its unconfirmed write. Returns whether there was either.
@@ -232,7 +237,7 @@ impl Record {
 
     fn list_unconfirmed(&mut self, entry: Unconfirmed) {
         self.unconfirmed.push(entry);
-        let excess = self.unconfirmed.len().saturating_sub(MOST_UNCONFIRMED);
+        let excess = self.unconfirmed.len().saturating_sub(MAX_UNCONFIRMED);
         self.unconfirmed.drain(..excess);
         self.unconfirmed_dropped += excess as u64;
     }

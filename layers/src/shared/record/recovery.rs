@@ -1,7 +1,7 @@
 //! What a worker can put right: a store that has lost data, a clock that has jumped, and heartbeats
 //! that an outage kept from coming.
 
-use super::{Draft, HEARTBEAT, Lesson, Millis, Orders, Orphan, Record, Worker};
+use super::{Draft, HEARTBEAT, Millis, ObservedLimit, OperatorSettings, Orphan, Record, Worker};
 use uuid::Uuid;
 
 /// The time in which every worker that is running reaches a store that is up.
@@ -66,16 +66,19 @@ impl Draft {
 impl Record {
     /// Keeps the stricter of the two in everything. `time` converts from the copy's clock.
     fn restore(&mut self, copy: &Self, time: impl Fn(Millis) -> Millis) {
-        let lesson = |lesson: Lesson| Lesson { at: time(lesson.at), ..lesson };
+        let observed =
+            |observed: ObservedLimit| ObservedLimit { at: time(observed.at), ..observed };
         self.paused_until = self.paused_until.max(time(copy.paused_until));
         self.serial = self.serial.max(copy.serial);
-        self.last_live = self.last_live.max(copy.last_live.map(&time));
+        self.last_interactive = self.last_interactive.max(copy.last_interactive.map(&time));
         if copy.orders.at > 0 && time(copy.orders.at) > self.orders.at {
-            self.orders = Orders { at: time(copy.orders.at), ..copy.orders };
+            self.orders = OperatorSettings { at: time(copy.orders.at), ..copy.orders };
         }
-        self.crowded = self.crowded.or(copy.crowded.map(lesson));
+        self.concurrency_refusal =
+            self.concurrency_refusal.or(copy.concurrency_refusal.map(observed));
         for which in 0..2 {
-            self.lessons[which] = self.lessons[which].or(copy.lessons[which].map(lesson));
+            self.observed_limits[which] =
+                self.observed_limits[which].or(copy.observed_limits[which].map(observed));
             self.cost[which] = self.cost[which].or(copy.cost[which]);
         }
         for &(expires, theirs) in &copy.spent {

@@ -1,17 +1,21 @@
 //! How many more calls a record has room for, and whose turn it is.
 
-use super::{Amounts, CLASSES, Class, HEARTBEAT, Lesson, Millis, REQUESTS, Record, TIME, Worker};
+use super::{
+    Amounts, CLASSES, Class, HEARTBEAT, Millis, ObservedLimit, REQUESTS, Record, TIME, Worker,
+};
 use crate::{
-    budget::lore::{DOCUMENTED, LESSON_WINDOWS, RESERVE, headroom, is_repeat, teaches},
-    limit::SAFE_LIMIT,
+    budget::rules::{
+        DOCUMENTED, MEMORY_WINDOWS, WINDOW, confirms, disproves, headroom, reserve, shows_limit,
+    },
+    limit::{SAFE_LIMIT, limit_after_refusal},
 };
 
-const DEFAULT_WINDOW: Millis = 300_000;
+const DEFAULT_WINDOW: Millis = WINDOW.as_millis() as Millis;
 const BUCKETS: u64 = 60;
 
 /// For how long after an interactive call slots are kept free for more.
-const LIVE_MEMORY: Millis = 60_000;
-const CROWDED_MEMORY: Millis = 3_600_000;
+const INTERACTIVE_MEMORY: Millis = 60_000;
+const CONCURRENCY_REFUSAL_MEMORY: Millis = 3_600_000;
 
 /// A worker keeps its slot from one that has as many for this long, since a handover is idle time.
 const QUANTUM: Millis = 250;
@@ -78,9 +82,12 @@ impl Record {
         let busiest = self.workers.iter().map(|worker| worker.settings.load).max().unwrap_or(0);
         let busy = self.workers.iter().filter(|worker| worker.settings.load >= busiest / 2);
         let leader = busy.min_by_key(|worker| worker.settings.joined);
-        let most = self.crowded.map_or(usize::MAX, |lesson| (lesson.level * 7 / 10) as usize);
-        let advice = leader.map_or([SAFE_LIMIT; 2], |leader| leader.settings.advice);
-        (advice.map(|limit| limit.min(most)), Source::Automatic(leader))
+        let most = self
+            .concurrency_refusal
+            .map_or(usize::MAX, |observed| limit_after_refusal(observed.level as usize));
+        let suggested_limits =
+            leader.map_or([SAFE_LIMIT; 2], |leader| leader.settings.suggested_limits);
+        (suggested_limits.map(|limit| limit.min(most)), Source::Automatic(leader))
     }
 
     /// What each class has spent in the window.
@@ -94,20 +101,28 @@ impl Record {
     }
 
     pub(in crate::shared) fn total_spent(&self) -> Amounts {
-        let [live, other] = self.spent();
-        [REQUESTS, TIME].map(|which| live[which] + other[which])
+        let [interactive, other] = self.spent();
+        [REQUESTS, TIME].map(|which| interactive[which] + other[which])
+    }
+
+    /// The documented limit over this record's window, in requests or in milliseconds.
+    fn documented(&self, which: usize) -> f64 {
+        let windows = (self.window() as f64 / DEFAULT_WINDOW as f64).max(1.0);
+        DOCUMENTED[which] * [1.0, 1000.0][which] * windows
     }
 
     /// The best evidence here of what the identity can spend.
     pub(in crate::shared) fn budgets(&self) -> Amounts {
-        let unrefused = |which: usize| [DOCUMENTED[0], DOCUMENTED[1] * 1000.0][which] as u64;
+        let unrefused = |which: usize| self.documented(which) as u64;
         [REQUESTS, TIME].map(|which| {
-            self.lessons[which].map_or(unrefused(which), |l| l.level).max(self.proven[which])
+            self.observed_limits[which]
+                .map_or(unrefused(which), |l| l.level)
+                .max(self.proven[which])
         })
     }
 
-    pub(in crate::shared) fn lesson(&self, which: usize) -> Option<Lesson> {
-        self.lessons[which]
+    pub(in crate::shared) fn observed(&self, which: usize) -> Option<ObservedLimit> {
+        self.observed_limits[which]
     }
 
     pub(super) fn cost_of(&self, class: Class) -> Millis {
@@ -138,26 +153,32 @@ impl Record {
         let first = self.spent.first().filter(|_| is_spent(REQUESTS) || is_spent(TIME));
         first.map(|&(expires, _)| expires.saturating_sub(self.now))
     }
-    /// The refusals of one burst teach once.
+
+    /// The refusals of one burst count once.
     pub(super) fn learn(&mut self, which: usize, sent: Millis) {
-        let (level, earlier) = (self.total_spent()[which], self.lessons[which]);
-        let in_units = level as f64 / [1.0, 1000.0][which];
-        if earlier.is_none_or(|lesson| lesson.at < sent) && teaches(which, in_units) {
+        let (level, earlier) = (self.total_spent()[which], self.observed_limits[which]);
+        if earlier.is_none_or(|observed| observed.at < sent)
+            && shows_limit(level as f64, self.documented(which))
+        {
             let confirmed =
-                earlier.is_some_and(|lesson| is_repeat(lesson.level as f64, level as f64));
-            (self.lessons[which], self.proven[which]) =
-                (Some(Lesson { level, at: self.now, confirmed }), 0);
+                earlier.is_some_and(|observed| confirms(observed.level as f64, level as f64));
+            (self.observed_limits[which], self.proven[which]) =
+                (Some(ObservedLimit { level, at: self.now, confirmed }), 0);
         }
     }
 
-    pub(super) fn forget_old_lessons(&mut self) {
+    pub(super) fn forget_old_observed_limits(&mut self) {
         let (now, spent, window) = (self.now, self.total_spent(), self.window());
-        for (lesson, spent) in self.lessons.iter_mut().zip(spent) {
-            let is_old =
-                |lesson: &mut Lesson| lesson.at + u64::from(LESSON_WINDOWS) * window <= now;
-            lesson.take_if(|lesson| is_old(lesson) || spent > lesson.level + lesson.level / 4);
+        for (observed, spent) in self.observed_limits.iter_mut().zip(spent) {
+            let is_old = |observed: &mut ObservedLimit| {
+                observed.at + u64::from(MEMORY_WINDOWS) * window <= now
+            };
+            observed.take_if(|observed| {
+                is_old(observed) || disproves(observed.level as f64, spent as f64)
+            });
         }
-        self.crowded.take_if(|lesson| lesson.at + CROWDED_MEMORY <= now);
+        self.concurrency_refusal
+            .take_if(|observed| observed.at + CONCURRENCY_REFUSAL_MEMORY <= now);
     }
 
     /// How many more slots the worker at `index` may take for a class, and what stops it there.
@@ -209,10 +230,10 @@ impl Record {
 
     fn limit_for(&self, class: Class) -> usize {
         let ([most, paced], _) = self.limits();
-        let expects_live = self.had_live_within(LIVE_MEMORY);
+        let expects_interactive = self.had_interactive_within(INTERACTIVE_MEMORY);
         match class {
-            Class::Live => most,
-            Class::Other if !expects_live => paced,
+            Class::Interactive => most,
+            Class::Other if !expects_interactive => paced,
             // Interactive calls are not held to the rest, so they could fill it for ever.
             Class::Other if self.in_flight(Class::Other) == 0 => most.min(self.in_use() + 1),
             Class::Other => paced.min(most - most.div_ceil(8)),
@@ -227,8 +248,8 @@ impl Record {
             .count()
     }
 
-    pub(in crate::shared) fn had_live_within(&self, time: Millis) -> bool {
-        self.last_live.is_some_and(|at| self.now < at.saturating_add(time))
+    pub(in crate::shared) fn had_interactive_within(&self, time: Millis) -> bool {
+        self.last_interactive.is_some_and(|at| self.now < at.saturating_add(time))
     }
 
     fn budget_room(&self, class: Class, outlook: Outlook) -> usize {
@@ -236,15 +257,17 @@ impl Record {
         let room = |which: usize| {
             let cost =
                 CLASSES.map(|class| if which == TIME { self.cost_of(class) as f64 } else { 1.0 });
-            let [live, other] = spent.map(|spent| spent[which] as f64);
-            let [live_reserved, other_reserved] =
+            let [interactive, other] = spent.map(|spent| spent[which] as f64);
+            let [interactive_reserved, other_reserved] =
                 CLASSES.map(|class| calls[class as usize] * cost[class as usize]);
-            let reserved = live_reserved + other_reserved;
-            let mut left =
-                self.cap(which).map_or(f64::INFINITY, |cap| cap as f64 - live - other - reserved);
+            let reserved = interactive_reserved + other_reserved;
+            let mut left = self
+                .cap(which)
+                .map_or(f64::INFINITY, |cap| cap as f64 - interactive - other - reserved);
             if class == Class::Other {
-                left = left.min(self.headroom(which, live + other) - reserved);
-                left = left.min(self.unreserved(which, live, outlook) - other - other_reserved);
+                left = left.min(self.headroom(which, interactive + other) - reserved);
+                left =
+                    left.min(self.unreserved(which, interactive, outlook) - other - other_reserved);
             }
             (left / cost[class as usize]).ceil() as usize
         };
@@ -253,32 +276,34 @@ impl Record {
 
     /// What may be in flight, so near to the level at which the server refused.
     fn headroom(&self, which: usize, spent: f64) -> f64 {
-        let Some(lesson) = self.lessons[which] else { return f64::INFINITY };
+        let Some(observed) = self.observed_limits[which] else { return f64::INFINITY };
         // A refusal stops every worker, so a level that has held is left alone for longer.
-        let is_resting = lesson.confirmed && self.now < lesson.at + self.window() / 2;
+        let is_resting = observed.confirmed && self.now < observed.at + self.window() / 2;
         // Past the level, only what an answer has shown counts: a refusal overshoots it too.
-        headroom(lesson.level as f64, spent.min(self.budgets()[which] as f64), is_resting)
+        headroom(observed.level as f64, spent.min(self.budgets()[which] as f64), is_resting)
     }
 
     /// The part of the budget that is not kept for interactive work.
-    fn unreserved(&self, which: usize, live_spent: f64, outlook: Outlook) -> f64 {
-        let own = self.lessons[which].map_or(u64::MAX, |_| self.budgets()[which]);
+    fn unreserved(&self, which: usize, interactive_spent: f64, outlook: Outlook) -> f64 {
+        let own = self.observed_limits[which].map_or(u64::MAX, |_| self.budgets()[which]);
         let budget =
             self.cap(which).or((!outlook.explores).then_some(own.min(outlook.budgets[which])));
-        match budget.filter(|_| self.had_live_within(self.window())).map(|budget| budget as f64) {
-            Some(budget) => {
-                budget - (1.5 * live_spent).clamp(budget * RESERVE.0, budget * RESERVE.1)
-            }
+        match budget
+            .filter(|_| self.had_interactive_within(self.window()))
+            .map(|budget| budget as f64)
+        {
+            Some(budget) => budget - reserve(budget, interactive_spent),
             None => f64::INFINITY,
         }
     }
 
     /// How long a worker that waits for this should leave the store alone.
     pub(super) fn next_look(&self, obstacle: Obstacle) -> Millis {
-        let soon =
-            (self.cost_of(Class::Other).min(self.cost[Class::Live as usize].unwrap_or(u64::MAX))
-                / 4)
-            .clamp(20, 250);
+        let soon = (self
+            .cost_of(Class::Other)
+            .min(self.cost[Class::Interactive as usize].unwrap_or(u64::MAX))
+            / 4)
+        .clamp(20, 250);
         let until = match obstacle {
             Obstacle::Full => return soon,
             Obstacle::Budget

@@ -11,7 +11,7 @@ use std::{
 use tower::BoxError;
 use uuid::Uuid;
 
-pub(in crate::shared) const PATIENCE: Duration = Duration::from_secs(3);
+pub(in crate::shared) const STORE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A record as it was read, with its clock moved to the present.
 pub(in crate::shared) struct Draft {
@@ -46,7 +46,7 @@ pub(in crate::shared) async fn transact<T: Send + 'static>(
         *output.lock() = Some(outcome);
         bytes
     };
-    let update = tokio::time::timeout(PATIENCE, store.update(scope, Box::new(apply)));
+    let update = tokio::time::timeout(STORE_TIMEOUT, store.update(scope, Box::new(apply)));
     update.await.map_err(|_| "it gave no answer within 3 s")??;
     result.lock().take().unwrap_or_else(|| Err("it did not apply the change".into()))
 }

@@ -2,19 +2,14 @@
 
 use super::{Handle, Worker};
 use crate::{
-    Environment, Pool,
-    admission::{Closed, Cx, Reason, Report, State},
-    auth::poll_token,
-    classify::{self, Classify, DataverseClassifier, Signals, Verdict},
-    clock::Backoff,
-    pool::{Identity, IdentityId},
+    Backoff,
+    admission::{Closed, GateContext, Identity, IdentityId, Report, Severity, Shared, State},
+    classify::{Classify, DataverseClassifier, Signals, Verdict},
+    credentials::{Credentials, ask_as},
     shared::Scope,
 };
-use http::{HeaderValue, header};
 use std::{sync::Arc, time::Duration};
-use tokio::time::{Instant, timeout};
-
-const PATIENCE: Duration = Duration::from_secs(30);
+use tokio::time::Instant;
 
 const NO_CREDENTIAL: &str = "a shared budget must know the identity's user; give the identity a \
     credential, or give its scope with SharedBudget::scope";
@@ -36,7 +31,7 @@ impl Worker {
         &mut self,
         handle: &Handle,
         identity: &mut Identity,
-        cx: &mut Cx,
+        cx: &mut GateContext,
     ) -> Result<Scope, Closed> {
         let discovery = self.identities.get_or_insert_with(identity.id, Discovery::default);
         if discovery.scope.is_none() {
@@ -45,42 +40,44 @@ impl Worker {
         if let Some(scope) = discovery.scope {
             return Ok(scope);
         }
-        let waiting = if discovery.failures.is_some() { Reason::Broken } else { Reason::SigningIn };
-        if let Some((_, at)) = discovery.failures.filter(|&(_, at)| cx.now < at) {
-            return Err(Closed::until(Reason::Broken, at).binding());
+        if !identity.has_credential {
+            identity.last_failure = Some(NO_CREDENTIAL.into());
+            return Err(Closed::new(Severity::Quarantined, "no identity can sign in"));
         }
-        if discovery.asking.is_none() && identity.pause_end().is_none_or(|end| end <= cx.now) {
-            let Some((token, pool)) = poll_token(identity, cx)?.zip(self.pool.upgrade()) else {
-                identity.last_failure = Some(NO_CREDENTIAL.into());
-                return Err(Closed::because(Reason::Quarantined));
-            };
+        let failing = Closed::new(Severity::Broken, "every identity is failing");
+        let waiting = match discovery.failures {
+            Some((_, at)) if cx.now < at => return Err(failing.until(at)),
+            Some(_) => failing,
+            None => Closed::new(Severity::Pending, "signing in is still under way"),
+        };
+        if discovery.asking.is_none()
+            && let Some(pool) = cx.shared.upgrade()
+        {
             let task = Task {
                 worker: handle.clone(),
-                pool: Pool(pool),
+                pool,
                 identity: identity.id,
                 mark: discovery.asking.insert(Arc::default()).clone(),
                 answer: None,
             };
-            cx.effects.jobs.push(Box::pin(task.run(token)));
+            cx.effects.tasks.push(Box::pin(task.run()));
         }
-        Err(Closed::because(waiting).binding())
+        Err(waiting)
     }
 }
 
 /// Reports when it is dropped, so that nothing can leave the identity waiting.
 struct Task {
     worker: Handle,
-    pool: Pool,
+    pool: Arc<Shared>,
     identity: IdentityId,
     mark: Arc<()>,
     answer: Option<Found>,
 }
 
 impl Task {
-    async fn run(mut self, token: HeaderValue) {
-        if let Some(environment) = self.pool.environment() {
-            self.answer = timeout(PATIENCE, ask(environment, token)).await.ok();
-        }
+    async fn run(mut self) {
+        self.answer = Some(ask(&self.pool, self.identity).await);
     }
 
     fn report(&mut self, state: &mut State) {
@@ -89,7 +86,8 @@ impl Task {
         if discovery.asking.take_if(|mark| Arc::ptr_eq(mark, &self.mark)).is_none() {
             return;
         }
-        let (identity, cx) = (&mut state.identities[self.identity], &mut state.cx);
+        let Some((credentials, identities, cx)) = Credentials::of(state) else { return };
+        let identity = &mut identities[self.identity];
         match self.answer.take().unwrap_or_else(|| Err((None, "no answer came".into()))) {
             Ok((scope, signals)) => {
                 (discovery.scope, identity.last_failure) = (Some(scope), None);
@@ -101,7 +99,7 @@ impl Task {
             Err((verdict, cause)) => {
                 let repeats =
                     discovery.failures.map_or(0, |(repeats, _)| repeats.saturating_add(1));
-                let delay = match (verdict, &mut identity.tokens) {
+                let delay = match (verdict, credentials.tokens.get_mut(self.identity)) {
                     // The next try waits for a new token, and those are spaced out.
                     (Some(Verdict::Unauthorized | Verdict::Disowned), Some(tokens)) => {
                         tokens.doubt();
@@ -118,26 +116,22 @@ impl Task {
 
 impl Drop for Task {
     fn drop(&mut self) {
-        self.pool.clone().0.with(|state| {
+        self.pool.clone().with(|state| {
             self.report(state);
             state.reconsider();
         });
     }
 }
 
-async fn ask(environment: &Environment, token: HeaderValue) -> Found {
-    let mut request = environment.who_am_i();
-    request.headers_mut().insert(header::AUTHORIZATION, token);
-    let classifier: Arc<dyn Classify> = Arc::new(DataverseClassifier);
-    let result = environment.transport().send(request).await;
-    let (result, verdict) = classify::in_full(result, "", &classifier).await;
+async fn ask(pool: &Shared, identity: IdentityId) -> Found {
+    let (result, verdict) = ask_as(pool, identity).await;
     let (head, mut body) =
         result.map_err(|error| (verdict, error.message().to_owned()))?.into_parts();
     let scope = serde_json::from_slice(&body.buffer(64 * 1024).await)
         .ok()
         .filter(|_| head.status.is_success());
     let unusable = || (verdict, format!("it was answered with {}, and no user", head.status));
-    Ok((scope.ok_or_else(unusable)?, classifier.signals(&head.headers)))
+    Ok((scope.ok_or_else(unusable)?, DataverseClassifier.signals(&head.headers)))
 }
 
 /// A new credential may be another user's.

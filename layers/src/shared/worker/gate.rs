@@ -1,25 +1,24 @@
 use super::{
     Handle, Worker,
-    advice::Adviser,
     discovery::is_outdated_by,
     link::{Call, Grant, Link},
+    sizing::SharedSizing,
 };
 use crate::{
-    Pool, Priority,
-    admission::{Attempt, Closed, Cx, Fate, Gate, Intent, Report},
-    pool::{Identity, IdentityId, IdentitySnapshot, PerIdentity},
+    Priority,
+    admission::{
+        Attempt, AttemptOutcome, Closed, Confirmation, GateContext, Identities, Identity,
+        IdentityId, PerIdentity, PoolGate, Report, RequestHead, SlotUse,
+    },
+    pool::IdentitySnapshot,
+    receipt::REQUEST_ID,
     shared::{
         SharedBudget,
         record::{Class, End, Slot, Write, clip, millis},
     },
 };
 use parking_lot::Mutex;
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    task::{Poll, Waker},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, task::Waker, time::Duration};
 use tokio::{sync::oneshot, time::Instant};
 use uuid::Uuid;
 
@@ -29,15 +28,14 @@ const OLDEST_GRANT: Duration = Duration::from_secs(5);
 pub(in crate::shared) struct SharedGate(Handle);
 
 impl SharedGate {
-    pub(in crate::shared) fn new(pool: &Pool, settings: SharedBudget) -> Self {
+    pub(in crate::shared) fn new(settings: SharedBudget) -> Self {
         Self(Arc::new(Mutex::new(Worker {
             id: Uuid::new_v4().as_u64_pair().1,
-            pool: Arc::downgrade(&pool.0),
             settings,
             joined: 0,
             identities: PerIdentity::new(),
             links: BTreeMap::new(),
-            adviser: Adviser::default(),
+            sizing: SharedSizing::default(),
             exchanges: 0,
         })))
     }
@@ -61,19 +59,19 @@ impl Worker {
 }
 
 fn class_of(priority: Priority) -> Class {
-    if priority == Priority::Interactive { Class::Live } else { Class::Other }
+    if priority == Priority::Interactive { Class::Interactive } else { Class::Other }
 }
 
-impl Gate for SharedGate {
-    fn poll(
+impl PoolGate for SharedGate {
+    fn check(
         &mut self,
         identity: &mut Identity,
         priority: Priority,
-        cx: &mut Cx,
+        cx: &mut GateContext,
     ) -> Result<(), Closed> {
         let mut worker = self.0.lock();
         let scope = worker.poll_scope(&self.0, identity, cx)?;
-        worker.adviser.hint = identity.signals.hint.or(worker.adviser.hint);
+        worker.sizing.hint = identity.signals.hint.or(worker.sizing.hint);
         let link = worker.links.entry(scope).or_insert_with(|| Link::new(cx.now));
         link.note_pause(identity.pause_end(), cx.now);
         if let Some(failure) = &link.failure {
@@ -82,9 +80,8 @@ impl Gate for SharedGate {
         link.poll(class_of(priority), cx.now).inspect_err(|_| worker.schedule(&self.0, cx))
     }
 
-    fn take(&mut self, identity: &Identity, attempt: &mut Attempt) {
-        attempt.is_provisional = true;
-        if let Some(link) = self.0.lock().link_of(identity.id) {
+    fn on_admit(&mut self, attempt: &Attempt) {
+        if let Some(link) = self.0.lock().link_of(attempt.identity) {
             link.calls.insert(attempt.serial.0, Call::Offered);
         }
     }
@@ -92,24 +89,26 @@ impl Gate for SharedGate {
     fn confirm(
         &mut self,
         attempt: &Attempt,
-        intent: &Intent<'_>,
+        request: &RequestHead<'_>,
         waker: &Waker,
-        cx: &mut Cx,
-    ) -> Poll<bool> {
+        cx: &mut GateContext,
+    ) -> Confirmation {
         let mut worker = self.0.lock();
-        let Some(link) = worker.link_with(attempt) else { return Poll::Ready(false) };
+        let Some(link) = worker.link_with(attempt) else { return Confirmation::Denied };
         let is_failing = link.failure.is_some();
         let is_closed =
             is_failing || link.heard.as_ref().is_some_and(|heard| heard.is_closed(cx.now));
         match link.calls.get_mut(&attempt.serial.0) {
             Some(Call::Granted(grant)) => {
-                return Poll::Ready(!is_closed && cx.now < grant.asked + OLDEST_GRANT);
+                let is_valid = !is_closed && cx.now < grant.asked + OLDEST_GRANT;
+                return if is_valid { Confirmation::Granted(None) } else { Confirmation::Denied };
             }
             Some(Call::Asking { waker: stored, .. }) => stored.clone_from(waker),
             Some(call @ Call::Offered) if !is_failing => {
-                let write = intent.is_write().then(|| Write {
-                    request_id: intent.request_id().map(clip),
-                    operation: clip(intent.operation()),
+                let request_id = request.headers.get(&REQUEST_ID).and_then(|id| id.to_str().ok());
+                let write = (!request.method.is_safe()).then(|| Write {
+                    request_id: request_id.map(clip),
+                    operation: clip(request.operation()),
                     requests: 1,
                     sent: 0,
                 });
@@ -123,43 +122,49 @@ impl Gate for SharedGate {
                 *call = Call::Asking { slot, waker: waker.clone() };
                 worker.schedule(&self.0, cx);
             }
-            _ => return Poll::Ready(false),
+            _ => return Confirmation::Denied,
         }
-        Poll::Pending
+        Confirmation::Pending
     }
 
-    fn settle(&mut self, identity: &mut Identity, attempt: &Attempt, fate: Fate, cx: &mut Cx) {
+    fn on_finish(
+        &mut self,
+        identity: &mut Identity,
+        attempt: &Attempt,
+        outcome: &AttemptOutcome,
+        cx: &mut GateContext,
+    ) {
         let worker = &mut *self.0.lock();
         let is_last = worker.links.values().map(|link| link.calls.len()).sum::<usize>() == 1;
         let Some(link) = worker.link_with(attempt) else { return };
         link.last_active = cx.now;
         link.note_pause(identity.pause_end(), cx.now);
         if let Some(Call::Granted(grant)) = link.calls.remove(&attempt.serial.0) {
-            if fate.drains {
+            if outcome.slot_use == SlotUse::Draining {
                 let slot = Slot { write: None, is_draining: true, ..grant.slot };
                 link.calls.insert(attempt.serial.0, Call::Granted(Grant { slot, ..grant }));
             }
             link.ended.push(End {
                 slot: grant.slot,
-                verdict: fate.verdict,
-                may_have_run: fate.may_have_run,
-                runs_on: fate.runs_on,
-                took: millis(fate.latency),
+                verdict: outcome.verdict,
+                may_have_run: outcome.may_have_run(),
+                runs_on: outcome.slot_use == SlotUse::Abandoned,
+                took: millis(outcome.latency),
                 parts: attempt.parts,
                 spent_before: grant.spent_before,
                 in_use_before: grant.in_use_before,
             });
             // The process may exit as soon as it has its last response.
-            if is_last && fate.verdict.is_some() && link.failure.is_none() {
+            if is_last && outcome.verdict.is_some() && link.failure.is_none() {
                 let (listener, told) = oneshot::channel();
                 link.listeners.push(listener);
-                cx.hold_reply_for = Some(told);
+                cx.effects.reply_delay = Some(told);
             }
         }
         worker.schedule(&self.0, cx);
     }
 
-    fn release(&mut self, attempt: &Attempt, cx: &mut Cx) {
+    fn on_release(&mut self, attempt: &Attempt, cx: &mut GateContext) {
         let mut worker = self.0.lock();
         if let Some(link) = worker.link_with(attempt) {
             link.calls.remove(&attempt.serial.0);
@@ -168,20 +173,20 @@ impl Gate for SharedGate {
         }
     }
 
-    fn report(&mut self, id: IdentityId, report: Report, _: &mut Cx) {
+    fn on_report(&mut self, identity: &mut Identity, report: Report, _: &mut GateContext) {
         if is_outdated_by(report) {
-            self.0.lock().identities.forget(id);
+            self.0.lock().identities.remove(identity.id);
         }
     }
 
-    fn tick(&mut self, identity: &mut Identity, cx: &mut Cx) {
-        if let Some(link) = self.0.lock().link_of(identity.id) {
-            link.note_pause(identity.pause_end(), cx.now);
+    fn on_alarm(&mut self, identities: &mut Identities, cx: &mut GateContext) {
+        let mut worker = self.0.lock();
+        for identity in identities.iter() {
+            if let Some(link) = worker.link_of(identity.id) {
+                link.note_pause(identity.pause_end(), cx.now);
+            }
         }
-    }
-
-    fn keep_alive(&mut self, cx: &mut Cx) {
-        self.0.lock().schedule(&self.0, cx);
+        worker.schedule(&self.0, cx);
     }
 
     fn is_flushed(&self) -> bool {
@@ -192,9 +197,9 @@ impl Gate for SharedGate {
         Some(self.0.lock().link_of(identity.id)?.heard.as_ref()?.limit)
     }
 
-    fn describe(&self, identity: &Identity, snapshot: &mut IdentitySnapshot, now: Instant) {
+    fn describe(&self, identity: IdentityId, snapshot: &mut IdentitySnapshot, now: Instant) {
         let mut worker = self.0.lock();
-        let Some(link) = worker.link_of(identity.id) else { return };
+        let Some(link) = worker.link_of(identity) else { return };
         let pause_end = link.heard.as_ref().and_then(|heard| heard.pause_end());
         snapshot.paused_for =
             snapshot.paused_for.max(pause_end.filter(|&end| now < end).map(|end| end - now));

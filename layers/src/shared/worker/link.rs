@@ -1,8 +1,9 @@
 //! A worker's side of one scope: what it holds, what it has yet to say, and what it last heard.
 
 use crate::{
-    admission::{Closed, Reason},
-    clock::{Backoff, after},
+    Backoff,
+    admission::{Closed, Severity},
+    clock::after,
     shared::record::{Amounts, CLASSES, Class, End, HEARTBEAT, Obstacle, Record, Slot, View},
 };
 use std::{collections::BTreeMap, sync::Arc, task::Waker, time::Duration};
@@ -89,33 +90,38 @@ impl Link {
         self.last_active = now;
         let pending =
             self.calls.values().filter(|call| matches!(call, Call::Offered | Call::Asking { .. }));
+        let asking = Closed::new(Severity::Pending, "the shared budget's store is being asked");
         let closed = match (&self.failure, &self.heard) {
-            (Some(_), _) => Closed::because(Reason::Broken),
-            (None, None) => Closed::because(Reason::SigningIn),
+            (Some(_), _) => Closed::new(Severity::Broken, "the shared budget cannot be used"),
+            (None, None) => asking,
             (None, Some(heard)) => match heard.view.room[class as usize] {
                 (room, _) if room > pending.count() => return Ok(()),
                 _ if let Some(end) = heard.pause_end().filter(|&end| now < end) => {
-                    Closed::until(Reason::Paused, end)
+                    let reason = "every usable identity is paused by throttling";
+                    Closed::new(Severity::Paused, reason).until(end)
                 }
                 // Not even a request that fails fast is to fail on old news.
                 _ if !self.told_wants[class as usize] && (now > heard.at || self.has_news()) => {
-                    Closed::because(Reason::SigningIn)
+                    asking
                 }
-                (_, Obstacle::Recovering) => Closed::because(Reason::SigningIn),
-                (_, Obstacle::Held) => Closed::because(Reason::Held),
-                (_, Obstacle::Budget) => match heard
-                    .view
-                    .refills_in
-                    .map(|wait| after(heard.at, Duration::from_millis(wait)))
-                {
-                    Some(at) if now < at => Closed::until(Reason::OverBudget, at),
-                    _ => Closed::because(Reason::OverBudget),
-                },
-                (_, Obstacle::Full | Obstacle::Paused) => Closed::because(Reason::Full),
+                (_, Obstacle::Recovering) => asking,
+                (_, Obstacle::Held) => {
+                    Closed::new(Severity::Held, "an operator holds the shared budget")
+                }
+                (_, Obstacle::Budget) => {
+                    let reason = "every usable identity has spent its budget";
+                    let closed = Closed::new(Severity::OverBudget, reason);
+                    let wait = heard.view.refills_in.map(Duration::from_millis);
+                    let refill = wait.map(|wait| after(heard.at, wait)).filter(|&at| now < at);
+                    refill.map_or(closed, |at| closed.until(at))
+                }
+                (_, Obstacle::Full | Obstacle::Paused) => {
+                    Closed::new(Severity::Full, "every usable identity is at its limit")
+                }
             },
         };
         self.wants[class as usize] = true;
-        Err(closed.binding())
+        Err(closed)
     }
 
     pub(super) fn note_pause(&mut self, end: Option<Instant>, now: Instant) {
@@ -216,6 +222,7 @@ impl Heard {
     pub(super) fn is_closed(&self, now: Instant) -> bool {
         self.record.orders.is_held || self.pause_end().is_some_and(|end| now < end)
     }
+
     pub(super) fn pause_end(&self) -> Option<Instant> {
         let left =
             self.record.paused_until.checked_sub(self.record.now).filter(|&left| left > 0)?;

@@ -1,35 +1,31 @@
 //! One worker: a gate that opens on what its store last said, and has each slot confirmed there.
 
-mod advice;
 mod discovery;
 mod gate;
 mod link;
+mod sizing;
 mod sync;
 
 pub(super) use gate::SharedGate;
 
 use super::{Scope, SharedBudget, record::Millis};
-use crate::pool::{PerIdentity, Shared};
-use advice::Adviser;
+use crate::admission::PerIdentity;
 use discovery::Discovery;
 use link::Link;
 use parking_lot::Mutex;
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Weak},
-};
+use sizing::SharedSizing;
+use std::{collections::BTreeMap, sync::Arc};
 
 /// Outlives the gate until the store has heard the last of it. Locked only under the pool's lock.
 type Handle = Arc<Mutex<Worker>>;
 
 struct Worker {
     id: u64,
-    pool: Weak<Shared>,
     settings: SharedBudget,
     /// On the clock of the first record that it joined.
     joined: Millis,
     identities: PerIdentity<Discovery>,
     links: BTreeMap<Scope, Link>,
-    adviser: Adviser,
+    sizing: SharedSizing,
     exchanges: u64,
 }

@@ -2,15 +2,16 @@
 
 use super::{
     Handle, Worker,
-    advice::outlook,
     link::{Call, Grant, Heard},
+    sizing::outlook,
 };
 use crate::{
-    Pool,
-    admission::{Cx, State, UNINFORMED_HOLD},
+    admission::{DEFAULT_RUN_ON, GateContext, Shared, State},
     shared::{
         Scope, Store,
-        record::{Class, Draft, End, PATIENCE, Record, Report, Settings, View, millis, transact},
+        record::{
+            Class, Draft, End, Record, Report, STORE_TIMEOUT, Settings, View, millis, transact,
+        },
     },
 };
 use std::{sync::Arc, time::Duration};
@@ -25,24 +26,24 @@ const TO_START: Duration = Duration::from_millis(250);
 
 impl Worker {
     /// Starts the exchanges that are due, and sets the alarm for the next.
-    pub(super) fn schedule(&mut self, handle: &Handle, cx: &mut Cx) {
+    pub(super) fn schedule(&mut self, handle: &Handle, cx: &mut GateContext) {
         for (&scope, link) in &mut self.links {
             // An exchange may be on a runtime that has stopped running, so each has a deadline.
             match link.exchange.map(|(_, deadline)| deadline).or_else(|| link.due(cx.now)) {
                 Some(at) if cx.now < at => cx.wake_at(at),
                 Some(_) => {
-                    let Some(pool) = self.pool.upgrade().map(Pool) else { return };
+                    let Some(pool) = cx.shared.upgrade() else { return };
                     self.exchanges += 1;
                     link.exchange = Some((self.exchanges, cx.now + TO_START));
                     cx.wake_at(cx.now + TO_START);
                     let (worker, number) = (handle.clone(), self.exchanges);
                     let exchange =
                         Exchange { worker, pool, scope, number, sent: None, result: None };
-                    cx.effects.jobs.push(Box::pin(exchange.run(self.settings.store.clone())));
+                    cx.effects.tasks.push(Box::pin(exchange.run(self.settings.store.clone())));
                 }
                 None => link.go_idle(),
             }
-            cx.effects.depends_on_timer |= link.exchange.is_some();
+            cx.effects.needs_timer |= link.exchange.is_some();
         }
     }
 
@@ -50,11 +51,11 @@ impl Worker {
         let now = state.cx.now;
         let exchange =
             self.links.get_mut(&scope)?.exchange.as_mut().filter(|(own, _)| *own == number)?;
-        exchange.1 = now + PATIENCE + TO_START;
+        exchange.1 = now + STORE_TIMEOUT + TO_START;
         let has_orphans = self.links.get(&scope)?.ended.iter().any(|end| end.runs_on);
-        let fresh = self.adviser.hold.filter(|&(_, at)| !has_orphans && now < at + HOLD_REFRESH);
-        self.adviser.hold = fresh.or_else(|| Some((state.abandoned_hold()?, now)));
-        let hold = self.adviser.hold.map_or(UNINFORMED_HOLD, |(hold, _)| hold);
+        let fresh = self.sizing.hold.filter(|&(_, at)| !has_orphans && now < at + HOLD_REFRESH);
+        self.sizing.hold = fresh.or_else(|| Some((state.run_on()?, now)));
+        let hold = self.sizing.hold.map_or(DEFAULT_RUN_ON, |(hold, _)| hold);
         let budget = self.settings.budget;
         let settings = Settings {
             name: self.settings.name.clone(),
@@ -64,8 +65,8 @@ impl Worker {
             window: millis(budget.window),
             is_strict: self.settings.is_strict,
             hold: millis(hold),
-            load: self.adviser.own_load(&self.links, now),
-            advice: self.adviser.advise(&self.links, scope, now),
+            load: self.sizing.own_load(&self.links, now),
+            suggested_limits: self.sizing.suggest_limits(&self.links, scope, now),
         };
         let outlook = outlook(&self.links, scope, now);
         let link = self.links.get_mut(&scope)?;
@@ -90,7 +91,13 @@ impl Worker {
     }
 
     /// Returns whether the prospects of waiting requests have changed for the worse.
-    fn hear(&mut self, scope: Scope, report: &Report, heard: Heard, cx: &mut Cx) -> Option<bool> {
+    fn hear(
+        &mut self,
+        scope: Scope,
+        report: &Report,
+        heard: Heard,
+        cx: &mut GateContext,
+    ) -> Option<bool> {
         let own = heard.record.workers.iter().find(|worker| worker.id == self.id)?;
         self.joined = own.settings.joined;
         let link = self.links.get_mut(&scope)?;
@@ -114,7 +121,7 @@ impl Worker {
         let is_news = last != Some((heard.record.paused_until, heard.view.room.map(|r| r.1)))
             || (0..2).any(is_refused_anew);
         let known = link.heard.as_ref().map_or(0, |last| last.record.serial);
-        self.adviser.observe(scope, &heard.record, known, cx.now);
+        self.sizing.observe(scope, &heard.record, known, cx.now);
 
         let (spent_before, in_use_before) = (heard.record.total_spent(), heard.record.in_use());
         for ask in &report.asks {
@@ -138,7 +145,7 @@ impl Worker {
 /// Reports when it is dropped, so that nothing can leave the scope waiting.
 struct Exchange {
     worker: Handle,
-    pool: Pool,
+    pool: Arc<Shared>,
     scope: Scope,
     number: u64,
     sent: Option<(Arc<Report>, Instant)>,
@@ -148,7 +155,7 @@ struct Exchange {
 impl Exchange {
     async fn run(mut self, store: Arc<dyn Store>) {
         let report =
-            self.pool.0.with(|state| self.worker.lock().report(self.scope, self.number, state));
+            self.pool.with(|state| self.worker.lock().report(self.scope, self.number, state));
         let Some(report) = report.map(Arc::new) else { return };
         self.sent = Some((report.clone(), Instant::now()));
         // The store may run this on a thread of its own, where tokio's clock must still hold.
@@ -161,7 +168,7 @@ impl Exchange {
     }
 
     /// Returns whether waiting requests need another look.
-    fn conclude(&mut self, cx: &mut Cx) -> Option<bool> {
+    fn conclude(&mut self, cx: &mut GateContext) -> Option<bool> {
         let mut worker = self.worker.lock();
         let link = worker.links.get_mut(&self.scope)?;
         if link.exchange.take_if(|(number, _)| *number == self.number).is_none() {
@@ -198,12 +205,12 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.pool.clone().0.with(|state| {
+        self.pool.clone().with(|state| {
             match self.conclude(&mut state.cx) {
                 Some(true) => state.reconsider(),
                 _ => state.dispatch(),
             }
-            state.cx.effects.changed |= state.is_shut_down();
+            state.cx.effects.has_changed |= state.cx.is_shut_down;
             self.worker.lock().schedule(&self.worker, &mut state.cx);
         });
     }
