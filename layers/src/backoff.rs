@@ -3,13 +3,6 @@ use std::time::Duration;
 
 /// A delay that doubles with each repeat. Up to a quarter is added at random, so that callers which
 /// failed together do not try again together.
-///
-/// ```
-/// # use {dataverse_tower_layers::Backoff, std::time::Duration};
-/// let backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
-/// assert_eq!(backoff.delay(0).as_secs(), 1);
-/// assert!(backoff.delay(100) <= Duration::from_secs(30));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Backoff {
     first: Duration,
@@ -18,7 +11,6 @@ pub struct Backoff {
 
 impl Backoff {
     /// For a throttle that came without a usable `Retry-After`, and for a database's failover.
-    #[doc(hidden)]
     pub const THROTTLE: Self = Self::new(Duration::from_secs(1), Duration::from_secs(60));
     /// For an identity that keeps failing.
     pub(crate) const COOLDOWN: Self = Self::new(Duration::from_secs(1), Duration::from_secs(30));
@@ -34,7 +26,6 @@ impl Backoff {
     }
 
     /// The same with a given `jitter` from 0 to 1, for waits that are to end together.
-    #[doc(hidden)]
     pub fn delay_with_jitter(self, repeats: u32, jitter: f64) -> Duration {
         const MAX_JITTER: f64 = 0.25;
         let (first, longest) = (self.first.min(FOREVER), self.longest.min(FOREVER));

@@ -68,6 +68,9 @@ mod verdict;
 #[cfg(feature = "metrics")]
 #[doc(inline)]
 pub use metrics::MetricsLayer;
+// For the typed client and the reqwest adapter, which are in another crate.
+#[doc(hidden)]
+pub use {backoff::Backoff, extensions::CallerDriven};
 #[doc(inline)]
 pub use {
     affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
@@ -76,12 +79,11 @@ pub use {
     retry::ThrottleRetryLayer, shared::SharedBudgetLayer,
 };
 pub use {
-    backoff::Backoff,
     body::Body,
     environment::Environment,
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        AttemptTimeout, CallerDriven, Deadline, FairnessKey, HoldSlot, Idempotent, OnAdmit,
+        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, OnAdmit,
         Operation, Pinned, Priority, ReadBody, WaitLimit,
     },
     gate::{GateFuture, Ticket},
