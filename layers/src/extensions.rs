@@ -125,7 +125,7 @@ pub struct AttemptTimeout(pub Duration);
 pub struct Idempotent;
 
 /// Keeps the request's slot until its response body ends, is dropped, or has not been read for as
-/// long as the attempt timeout.
+/// long as the attempt timeout. For an interactive call that is 30 seconds by default.
 ///
 /// Only for callers that always read the body straight away: unread responses that hold every
 /// slot would block the requests behind them. [`ReadBody`] has no such risk.

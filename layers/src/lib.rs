@@ -14,11 +14,11 @@
 //! | [`ConcurrencyLimitLayer`] | calls in flight per identity |
 //! | [`BudgetLayer`] | requests and execution time per five minutes |
 //! | [`SharedBudgetLayer`] | the limit, pauses and budgets across processes |
-//! | [`GateLayer`] | a rule of your own |
 //! | [`BearerAuthLayer`] | tokens |
+//! | [`GateLayer`] | a rule of your own |
 //! | [`StripAffinityLayer`] | spreads requests over the web servers |
 //!
-//! The layers from the breaker to auth are *gates*. They may come in any order, and the outermost
+//! The layers from the breaker to `GateLayer` are *gates*. They may come in any order, and the outermost
 //! one admits requests by itself when there is no balancer. Any other wrong order either works or
 //! fails as not sent, with a message that names the fix.
 //!
@@ -69,8 +69,6 @@ mod verdict;
 #[doc(inline)]
 pub use metrics::MetricsLayer;
 // For the typed client and the reqwest adapter, which are in another crate.
-#[doc(hidden)]
-pub use {backoff::Backoff, extensions::CallerDriven};
 #[doc(inline)]
 pub use {
     affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
@@ -78,13 +76,15 @@ pub use {
     limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
     retry::ThrottleRetryLayer, shared::SharedBudgetLayer,
 };
+#[doc(hidden)]
+pub use {backoff::Backoff, extensions::CallerDriven};
 pub use {
     body::Body,
     environment::Environment,
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, OnAdmit,
-        Operation, Pinned, Priority, ReadBody, WaitLimit,
+        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, OnAdmit, Operation, Pinned,
+        Priority, ReadBody, WaitLimit,
     },
     gate::{GateFuture, Ticket},
     lease::Lease,

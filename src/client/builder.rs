@@ -222,12 +222,13 @@ impl Builder {
             .map_request(add_standard_headers)
             .option_layer(self.batch)
             .layer(self.balancer.build(&pool))
-            .option_layer(own_gates)
             .layer(breaker)
             .layer(limit.clone())
             .option_layer(budget)
             .option_layer(shared.clone())
             .layer(BearerAuthLayer::new(&pool))
+            // Last, since each gate that the balancer learns of admits the first request anew.
+            .option_layer(own_gates)
             .option_layer((!self.keep_affinity).then(StripAffinityLayer::new))
             .layer(DecompressionLayer::new());
         let stack = Transport::new(stack.service(environment.transport().clone()));

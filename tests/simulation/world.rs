@@ -103,9 +103,11 @@ impl Wire {
             let stalls = request.extensions().get::<Ticket>().is_some() && take_one().is_ok();
             let never =
                 || Body::new(StreamBody::new(stream::pending::<io::Result<Frame<Bytes>>>()));
-            emulator
-                .send(request)
-                .map_ok(move |r| r.map(|body| if stalls { never() } else { body }))
+            emulator.send(request).map_ok(move |response| {
+                // Only its body says whether a 429 pauses the identity, so that pause would be late.
+                let stalls = stalls && response.status() != 429;
+                response.map(|body| if stalls { never() } else { body })
+            })
         }))
     }
 }

@@ -18,7 +18,7 @@ pub struct Attempt {
     /// The priority of its request.
     pub priority: Priority,
     /// The requests that it carries: more than one if [`BatchLayer`](crate::BatchLayer) filled it.
-    /// A batch is filled after admission, so [`on_admit`](super::Gate::on_admit) always sees 1.
+    /// A batch is filled after admission, so [`on_admit`](super::Gate::on_admit) sees 1 for it.
     pub parts: u16,
     pub(crate) identity_name: SmolStr,
     pub(crate) serial: Serial,
@@ -59,6 +59,12 @@ pub struct AttemptOutcome {
 }
 
 impl AttemptOutcome {
+    /// Whether it went to the inner service. If not, its slot was given back unused, and a gate that
+    /// has charged for it in [`on_admit`](super::Gate::on_admit) should refund that.
+    pub fn was_sent(&self) -> bool {
+        self.verdict.is_some() || self.slot_use == SlotUse::Abandoned
+    }
+
     /// Whether the server may have done work for it.
     pub fn may_have_run(&self) -> bool {
         self.verdict.map_or(self.slot_use == SlotUse::Abandoned, Verdict::may_have_run)

@@ -8,7 +8,7 @@ use super::{
     entry::{EntryKey, Stage},
     lanes::LaneKey,
 };
-use crate::{Priority, WaitLimit};
+use crate::{Priority, WaitLimit, send_watch::SendWatch};
 use http::Extensions;
 use std::{any::Any, mem, sync::Arc, time::Duration};
 use tokio::time::Instant;
@@ -38,6 +38,7 @@ pub(crate) struct BatchMember {
     pub(crate) wait_limit: WaitLimit,
     pub(crate) deadline: Option<Instant>,
     pub(crate) waited: Duration,
+    pub(crate) send_watch: Option<SendWatch>,
 }
 
 impl State {
@@ -60,14 +61,11 @@ impl State {
         }
 
         let parts = u16::try_from(others.len() + 1).unwrap_or(u16::MAX);
-        let options = RequestOptions {
-            parts,
-            priority,
-            // With no time to wait, a batch that loses its slot lets its members go back.
-            wait_limit: WaitLimit::Total(Duration::ZERO),
-            pinned: entry.options.pinned.clone(),
-            ..RequestOptions::of(&Extensions::new(), &self.queues[queue].settings)
-        };
+        let mut options = RequestOptions::of(&Extensions::new(), &self.queues[queue].settings);
+        (options.parts, options.priority) = (parts, priority);
+        options.pinned.clone_from(&entry.options.pinned);
+        // With no time to wait, a batch that loses its slot lets its members go back.
+        options.wait_limit = WaitLimit::Total(Duration::ZERO);
         let batch = self.add_entry(queue, options);
         let mut stage = mem::replace(&mut self.entries[key].stage, Stage::Parked);
         if let Stage::Admitted(slot, _) = &mut stage {
@@ -94,6 +92,7 @@ impl State {
             wait_limit: entry.options.wait_limit,
             deadline: entry.options.deadline,
             waited: self.cx.now - entry.entered,
+            send_watch: entry.options.send_watch.clone(),
         })
     }
 

@@ -7,14 +7,15 @@ use std::{fmt, sync::Weak, task::Waker};
 use tokio::time::Instant;
 
 /// The present, and the means for a gate to ask for what needs a runtime.
+#[repr(C)]
 pub struct GateContext {
     pub(crate) now: Instant,
+    next_serial: Serial,
     pub(crate) effects: Effects,
     pub(crate) shared: Weak<Shared>,
     pub(crate) is_shut_down: bool,
     /// The identities for which a probe has been asked, and has not yet been started.
     pub(crate) probes: Vec<IdentityId>,
-    next_serial: Serial,
     alarm: Option<Instant>,
 }
 

@@ -4,6 +4,7 @@ use super::{
     Candidates, Closed, Identity, IdentityId, QueueKey, Severity, State,
     entry::{EntryKey, Stage},
     lanes::{LaneKey, Place, Route},
+    wait_policy::REVIEW_SPACING,
 };
 use crate::{Error, ErrorKind};
 use smallvec::SmallVec;
@@ -147,10 +148,17 @@ impl State {
     /// Stops at the first obstacle, and sets the alarm if time will remove it.
     fn is_open(&mut self, queue: QueueKey, lane: &LaneKey, id: IdentityId) -> bool {
         let obstacle = self.obstacles(queue, lane, id).next();
-        if let Some(at) = obstacle.and_then(|closed| closed.recheck) {
-            self.cx.wake_at(at);
+        let Some(Closed { severity, recheck, .. }) = obstacle else { return true };
+        match recheck {
+            Some(at) if self.cx.now < at => self.cx.wake_at(at),
+            // A gate that is still closed at the time that it gave must not make the pool spin.
+            Some(_) => self.cx.wake_at(self.cx.now + REVIEW_SPACING),
+            None => {}
         }
-        obstacle.is_none()
+        if severity == Severity::Refused {
+            self.review_at(self.cx.now);
+        }
+        false
     }
 
     /// What keeps an identity from serving a lane. Each gate is checked when its item is taken.
@@ -171,7 +179,8 @@ impl State {
             keys.iter().filter(|key| !lane.skipped.contains(key)).filter_map(|&key| {
                 let closed = gates[key].gate.check(identity, lane.priority, cx).err()?;
                 if matches!(closed.severity, Severity::Held | Severity::OverBudget) {
-                    gates[key].held_until = closed.not_before.or(gates[key].held_until);
+                    let held_until = &mut gates[key].held_until[lane.priority as usize];
+                    *held_until = closed.not_before.or(*held_until);
                 }
                 Some(closed)
             });

@@ -1,7 +1,7 @@
 //! What the pool remembers of a request, from joining a queue to giving up its slot.
 
 use super::{
-    Attempt, Batchable, CallId, GateSet, QueueKey, Settings, SlotUse,
+    Attempt, Batchable, CallId, GateKey, GateSet, QueueKey, Settings, SlotUse,
     lanes::{LaneKey, Place},
     wait_policy::WaitTerms,
 };
@@ -54,12 +54,14 @@ pub(crate) struct RequestOptions {
     pub(super) replay: Option<Box<Replay>>,
     pub(super) batchable: Option<Arc<dyn Batchable>>,
     pub(super) send_watch: Option<SendWatch>,
+    /// The gates that applied to it further up the stack, whatever layers have changed since.
+    pub(super) required: Vec<GateKey>,
     /// The requests that it carries: more than one for a batch.
     pub(super) parts: u16,
 }
 
 impl RequestOptions {
-    pub(crate) fn of(extensions: &Extensions, settings: &Settings) -> Self {
+    pub(crate) fn of(extensions: &Extensions, settings: &Settings) -> Box<Self> {
         let priority = extensions.get().copied().unwrap_or_default();
         let wait_limit = (extensions.get().copied().or(settings.wait_limit))
             .unwrap_or_else(|| WaitLimit::default_for(priority));
@@ -74,7 +76,7 @@ impl RequestOptions {
             deadline = Some(after(since, wait_limit.duration().saturating_add(for_reply)));
             idle_timeout = idle_timeout.min(for_reply);
         }
-        Self {
+        Box::new(Self {
             priority,
             wait_limit,
             deadline,
@@ -87,8 +89,9 @@ impl RequestOptions {
             replay,
             batchable: extensions.get().cloned(),
             send_watch: extensions.get().cloned(),
+            required: Vec::new(),
             parts: 1,
-        }
+        })
     }
 }
 
@@ -97,7 +100,8 @@ pub(super) struct Entry {
     pub(super) arrival: CallId,
     pub(super) queue: QueueKey,
     pub(super) entered: Instant,
-    pub(super) options: RequestOptions,
+    /// Boxed, so that threads pass little memory between them when they reuse an entry's place.
+    pub(super) options: Box<RequestOptions>,
     /// The gates of its queue that do not apply to it.
     pub(super) skipped: GateSet,
     /// Its place in the queue, once it has had one.
@@ -158,7 +162,7 @@ impl Entry {
     }
 
     pub(super) fn wait_terms(&self) -> WaitTerms {
-        let RequestOptions { replay, wait_limit, deadline, .. } = &self.options;
+        let RequestOptions { replay, wait_limit, deadline, .. } = &*self.options;
         let (expires, stall_timeout) = match *wait_limit {
             WaitLimit::Total(limit) => {
                 let waited = replay.as_ref().map_or(Duration::ZERO, |replay| replay.waited);

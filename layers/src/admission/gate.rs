@@ -31,7 +31,8 @@ pub trait Gate: Send + 'static {
         cx: &mut GateContext,
     ) -> Result<(), Closed>;
 
-    /// An attempt has passed all gates.
+    /// An attempt has passed all gates. Its request may yet give the slot back, and be admitted again
+    /// later: see [`AttemptOutcome::was_sent`].
     fn on_admit(&mut self, attempt: &Attempt) {
         let _ = attempt;
     }

@@ -65,6 +65,8 @@ impl fmt::Debug for IdentityView<'_> {
     }
 }
 
+/// What every request writes comes first, so that threads pass only one cache line between them.
+#[repr(C, align(64))]
 pub(crate) struct Identity {
     /// Slots taken in all stacks, abandoned calls included.
     pub(crate) in_flight: usize,

@@ -30,8 +30,9 @@ pub(crate) enum AdmissionStatus {
 #[derive(Clone)]
 pub(crate) struct Admission {
     pub(crate) identity: SmolStr,
-    /// The gates that it has passed, and those that do not apply to it.
-    pub(crate) gates: GateSet,
+    pub(crate) passed: GateSet,
+    /// The gates of its queue that do not apply to it.
+    pub(crate) skipped: GateSet,
     /// What a gate gave with its [`Confirmation`].
     pub(crate) grant: Option<HeaderValue>,
 }
@@ -48,7 +49,7 @@ pub(crate) struct EntrySummary {
 
 impl State {
     /// Makes an entry. It joins its queue at the first [`poll_entry`](Self::poll_entry).
-    pub(crate) fn add_entry(&mut self, queue: QueueKey, options: RequestOptions) -> EntryId {
+    pub(crate) fn add_entry(&mut self, queue: QueueKey, options: Box<RequestOptions>) -> EntryId {
         self.last_arrival.0 += 1;
         if let Some(watch) = &options.send_watch {
             watch.note_queued();
@@ -123,9 +124,14 @@ impl State {
         let entry = &mut self.entries[key];
         // A batch keeps the gates of its members.
         if entry.options.parts == 1 {
-            let gates = self.queues[entry.queue].gates.iter().copied();
-            entry.skipped =
-                gates.filter(|&key| !self.gates[key].gate.applies_to(request)).collect();
+            entry.skipped.clear();
+            for &gate in &self.queues[entry.queue].gates {
+                if !entry.options.required.contains(&gate)
+                    && !self.gates[gate].gate.applies_to(request)
+                {
+                    entry.skipped.push(gate);
+                }
+            }
         }
         let is_new = entry.place.is_none() && entry.options.replay.is_none();
         if !has_joined && entry.entered < self.cx.now {
@@ -146,7 +152,7 @@ impl State {
         may_batch: bool,
         waker: &Waker,
     ) -> Option<AdmissionStatus> {
-        self.offers.lapses = 0;
+        set_if_changed(&mut self.offers.lapses, 0);
         if self.entries[key].options.deadline.is_some_and(|at| at <= self.cx.now) {
             return self.refuse_offer(key);
         }
@@ -172,8 +178,8 @@ impl State {
             let due = after(self.cx.now, entry.options.attempt_timeout);
             identity.long_call_due = identity.long_call_due.max(Some(due));
         }
-        let gates = gates.iter().chain(&entry.skipped).copied().collect();
-        let admission = Admission { identity: identity.name.clone(), gates, grant };
+        let (passed, skipped) = (GateSet::from_slice(gates), GateSet::from_slice(&entry.skipped));
+        let admission = Admission { identity: identity.name.clone(), passed, skipped, grant };
         if entry.options.is_caller_driven {
             self.set_slot_timer(key, Some(POLL_CHECK_PERIOD));
         }
@@ -223,6 +229,17 @@ impl State {
         }
     }
 
+    /// Whether a gate that was skipped applies after all, since a layer has changed the request.
+    pub(crate) fn applies_now(
+        &self,
+        id: EntryId,
+        gate: GateKey,
+        request: &RequestHead<'_>,
+    ) -> bool {
+        let is_batch = self.key_of(id).is_some_and(|key| self.entries[key].options.parts > 1);
+        !is_batch && self.gates[gate].gate.applies_to(request)
+    }
+
     /// Adds a gate to the queue of an entry that was admitted without it, and parks the entry.
     pub(crate) fn add_gate_to_queue(&mut self, id: EntryId, gate: GateKey, keeps_identity: bool) {
         let Some(key) = self.key_of(id) else { return };
@@ -231,9 +248,7 @@ impl State {
         if keeps_identity {
             entry.options.pinned = Some(slot.attempt.identity_name.clone());
         }
-        if let Some(watch) = &entry.options.send_watch {
-            watch.note_not_run();
-        }
+        entry.options.required = slot.gates.to_vec();
         let queue = &mut self.queues[entry.queue];
         if !queue.gates.contains(&gate) {
             queue.gates.push(gate);
@@ -242,6 +257,28 @@ impl State {
                 self.leave_lane(other);
                 self.wake(other);
             }
+        }
+        self.undo_send(key);
+    }
+
+    /// For an entry that has had to wait for its inner service. Parks it if its identity has closed
+    /// or its caller has gone meanwhile, and returns whether it may still be sent.
+    pub(crate) fn may_still_send(&mut self, id: EntryId) -> bool {
+        let Some(key) = self.key_of(id) else { return false };
+        let entry = &self.entries[key];
+        let Stage::Admitted(Slot { attempt, .. }, Phase::Sent) = &entry.stage else { return true };
+        let has_closed = self.identities[attempt.identity].has_closed_since(attempt, self.cx.now);
+        let may_send = !(has_closed || entry.is_cancelled || self.cx.is_shut_down);
+        if !may_send {
+            self.undo_send(key);
+        }
+        may_send
+    }
+
+    /// Takes back a slot that was given out for sending, when nothing was sent.
+    fn undo_send(&mut self, key: EntryKey) {
+        if let Some(watch) = &self.entries[key].options.send_watch {
+            watch.note_not_run();
         }
         self.take_slot_back(key);
     }
@@ -262,10 +299,6 @@ impl State {
         self.entries[key].is_cancelled = true;
         self.wake(key);
         self.sent_at(id).is_some()
-    }
-
-    pub(crate) fn is_cancelled(&self, id: EntryId) -> bool {
-        self.key_of(id).is_none_or(|key| self.entries[key].is_cancelled)
     }
 
     /// Publishes what an attempt showed and frees its slot, in one step, so that no request slips
@@ -314,7 +347,7 @@ impl State {
         }
 
         if outcome.verdict == Some(Verdict::Answered) {
-            self.has_worked = true;
+            set_if_changed(&mut self.has_worked, true);
             self.latencies.record_answer(outcome.latency, now);
         }
         self.dispatch();
@@ -350,12 +383,20 @@ impl State {
         }
         self.release(key);
         // A batchable request owns a stack, whose last owner must not drop it under the lock.
-        if let Some(batchable) = self.entries.remove(key).options.batchable {
+        if let Some(batchable) = self.entries[key].options.batchable.take() {
             self.cx.effects.discard(batchable);
         }
+        self.entries.remove(key);
     }
 
     pub(super) fn key_of(&self, id: EntryId) -> Option<EntryKey> {
         self.entries.get(id.key).is_some_and(|entry| entry.arrival == id.arrival).then_some(id.key)
+    }
+}
+
+/// A write makes the other cores fetch its cache line again, even if it changes nothing.
+fn set_if_changed<T: PartialEq>(place: &mut T, value: T) {
+    if *place != value {
+        *place = value;
     }
 }

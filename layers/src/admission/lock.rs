@@ -17,12 +17,15 @@ use tokio::{
     time::Instant,
 };
 
+/// Laid out so that the lock and what every request writes share few cache lines.
+#[repr(C, align(128))]
 pub(crate) struct Shared {
     locked: Mutex<Locked>,
     changed: Notify,
     alarm_moved: watch::Sender<()>,
 }
 
+#[repr(C)]
 struct Locked {
     state: State,
     /// The runtimes that have a timer task. One is not enough, since it may stand idle.
@@ -31,6 +34,7 @@ struct Locked {
 
 /// What the state asks to have done once the lock is free.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct Effects {
     pub(crate) wakers: SmallVec<[Waker; 1]>,
     pub(crate) alarm_moved: bool,

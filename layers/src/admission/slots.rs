@@ -23,9 +23,10 @@ impl State {
             ..identity.next_attempt(priority, &mut self.cx)
         };
         identity.begin(&attempt);
-        let applies = |key: &_| !entry.skipped.contains(key);
-        let gates: GateSet =
-            self.queues[entry.queue].gates.iter().copied().filter(applies).collect();
+        let mut gates = GateSet::from_slice(&self.queues[entry.queue].gates);
+        if !entry.skipped.is_empty() {
+            gates.retain(|key| !entry.skipped.contains(key));
+        }
         for &key in &gates {
             self.gates[key].gate.on_admit(&attempt);
         }
@@ -79,7 +80,9 @@ impl State {
             }
         }
         *stage = Stage::Parked;
-        self.cx.effects.has_changed |= self.cx.is_shut_down;
+        if self.cx.is_shut_down {
+            self.cx.effects.has_changed = true;
+        }
     }
 
     /// Keeps the slot of a finished attempt for `slot_use`, for at most this long.
@@ -88,7 +91,9 @@ impl State {
             *phase = Phase::Finished(slot_use);
             self.set_slot_timer(key, Some(time));
         }
-        self.cx.effects.has_changed |= self.cx.is_shut_down;
+        if self.cx.is_shut_down {
+            self.cx.effects.has_changed = true;
+        }
     }
 
     /// Ends an attempt whose reply nobody will hear in time. The server's time must be estimated.

@@ -9,7 +9,10 @@ use super::{
     offers::Offers,
     queue::Queue,
 };
-use crate::snapshot::{IdentitySnapshot, PoolSnapshot};
+use crate::{
+    Priority,
+    snapshot::{IdentitySnapshot, PoolSnapshot},
+};
 use slab::Slab;
 use std::{
     any::Any,
@@ -23,17 +26,19 @@ use tokio::time::Instant;
 /// The oldest request is among this many at the front of some lane, unless more fairness keys wait.
 const OLDEST_AMONG: usize = 64;
 
+/// What every request writes comes first.
+#[repr(C)]
 pub(crate) struct State {
-    pub(crate) cx: GateContext,
-    pub(crate) name: Arc<str>,
-    pub(crate) identities: Identities,
     pub(super) entries: Slab<Entry>,
     pub(super) last_arrival: CallId,
+    pub(crate) cx: GateContext,
+    pub(super) offers: Offers,
+    pub(crate) name: Arc<str>,
+    pub(crate) identities: Identities,
     pub(super) gates: Slab<HeldGate>,
     pub(super) queues: Slab<Queue>,
     /// The queues that have requests waiting, the next to be served first.
     pub(super) turns: VecDeque<QueueKey>,
-    pub(super) offers: Offers,
     pub(super) slot_timers: BTreeSet<(Instant, EntryKey)>,
     pub(super) next_review: Option<Instant>,
     /// Some identity has had an answer, so the settings are right.
@@ -43,8 +48,8 @@ pub(crate) struct State {
 
 pub(super) struct HeldGate {
     pub(super) gate: Box<dyn PoolGate>,
-    /// The end of the latest hold or refill that the gate has announced.
-    pub(super) held_until: Option<Instant>,
+    /// The end of the latest hold or refill that the gate has announced, for each priority.
+    pub(super) held_until: [Option<Instant>; Priority::ALL.len()],
     /// Its layer has gone, and it is dropped when this many more of its slots are released.
     pub(super) slots_until_dropped: Option<usize>,
 }
@@ -153,7 +158,7 @@ impl State {
 
     /// Adds a gate. No queue heeds it until a request has reached its layer.
     pub(crate) fn add_gate(&mut self, gate: Box<dyn PoolGate>) -> GateKey {
-        self.gates.insert(HeldGate { gate, held_until: None, slots_until_dropped: None })
+        self.gates.insert(HeldGate { gate, held_until: [None; _], slots_until_dropped: None })
     }
 
     /// The gate, if it is a `G`, and what it works on.

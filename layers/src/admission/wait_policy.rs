@@ -19,7 +19,7 @@ pub(crate) const UNPROVEN_TIMEOUT: Duration = Duration::from_secs(30);
 const LONG_WAIT: Duration = Duration::from_secs(30);
 
 /// Timed reviews are at least this far apart.
-const REVIEW_SPACING: Duration = Duration::from_millis(100);
+pub(super) const REVIEW_SPACING: Duration = Duration::from_millis(100);
 
 /// How long one request is willing to wait.
 #[derive(Clone, Copy)]
@@ -215,10 +215,14 @@ impl State {
             tracing::warn!(pool = &*self.name, waiting, cause, "requests have waited 30 s");
         }
         if let Some(at) = until.into_iter().chain(log_at).min() {
-            let at = at.max(now + REVIEW_SPACING);
-            if bring_forward(&mut self.next_review, at) {
-                self.cx.wake_at(at);
-            }
+            self.review_at(at);
+        }
+    }
+
+    pub(super) fn review_at(&mut self, at: Instant) {
+        let at = at.max(self.cx.now + REVIEW_SPACING);
+        if bring_forward(&mut self.next_review, at) {
+            self.cx.wake_at(at);
         }
     }
 
@@ -250,7 +254,8 @@ impl State {
             }
         }
         for &key in self.queues[queue].gates.iter().filter(|key| !lane.skipped.contains(key)) {
-            outlook.last_progress = outlook.last_progress.max(self.gates[key].held_until);
+            outlook.last_progress =
+                outlook.last_progress.max(self.gates[key].held_until[lane.priority as usize]);
         }
         outlook
     }

@@ -223,6 +223,9 @@ impl Ended {
                 attempt: Some((verdict, self.took)),
             });
         }
+        if let Some(watch) = member.entry.send_watch.as_ref().filter(|_| !verdict.may_have_run()) {
+            watch.note_not_run();
+        }
         let mut receipt = Receipt {
             identity: self.identity.clone(),
             attempts: 1,

@@ -174,6 +174,7 @@ impl Gate for BreakerGate {
             && !circuit.has_credential
             && attempt.priority != Priority::Interactive;
         match outcome.verdict {
+            Some(Verdict::Answered) if is_closed && circuit.failures.is_empty() => {}
             Some(Verdict::Answered) if is_closed => circuit.failures.clear(),
             Some(Verdict::Answered) if is_news => circuit.close(cx),
             Some(Verdict::Failed | Verdict::Unreachable) if is_news && is_closed => {

@@ -81,7 +81,7 @@ impl Call {
     /// Makes the entry from `options` on the first poll, unless it has come with a slot.
     fn poll_admitted<B>(
         &mut self,
-        options: &mut Option<RequestOptions>,
+        options: &mut Option<Box<RequestOptions>>,
         request: &mut Request<B>,
         alarm: &mut Alarm,
         cx: &mut Context<'_>,

@@ -163,8 +163,9 @@ impl Call {
         let Some(id) = self.guard.id else { return (Receipt::new(), None) };
         let (verdict, is_draining) = (outcome.verdict, outcome.slot_use == SlotUse::Draining);
         let pool = &self.guard.queue.pool;
-        let (summary, reply_delay) =
-            pool.with(|state| (state.finish(id, outcome), state.cx.effects.reply_delay.take()));
+        let (summary, reply_delay) = pool.with(|state| {
+            (state.finish(id, outcome), state.cx.effects.reply_delay.take_if(|_| true))
+        });
         self.guard.id = is_draining.then_some(id);
 
         let EntrySummary { call, waited, attempt, is_unproven } = summary;

@@ -4,6 +4,7 @@
 //! hang up on a server that goes on working. So an attempt that has to wait moves to a task.
 
 use super::{
+    Ticket,
     call::{Call, Limits, Outcome},
     handles::QueueHandle,
 };
@@ -39,19 +40,22 @@ pub(super) async fn send<S, B, ResBody>(
     mut call: Call,
     mut service: S,
     is_ready: bool,
-    request: Request<B>,
+    mut request: Request<B>,
 ) -> Outcome
 where
-    S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>>,
+    S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>> + Clone,
     ResBody: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     let target = request.uri().path_and_query().cloned();
-    let mut poll_ready = |cx: &mut Context<'_>| service.poll_ready(cx).map_err(Error::from_unready);
-    let at_once = if is_ready { Poll::Ready(Ok(())) } else { poll_ready(&mut idle_context()) };
+    let at_once = if is_ready {
+        Poll::Ready(Ok(()))
+    } else {
+        service.poll_ready(&mut idle_context()).map_err(Error::from_unready)
+    };
     let has_waited = at_once.is_pending();
     let readiness = match at_once {
         Poll::Ready(readiness) => readiness,
-        Poll::Pending => Box::pin(call.wait_until_ready(poll_ready)).await,
+        Poll::Pending => Box::pin(call.wait_until_ready(&mut service, &mut request)).await,
     };
     let result = match readiness {
         Ok(()) => {
@@ -72,16 +76,29 @@ where
 }
 
 impl Call {
-    async fn wait_until_ready(
+    /// A pause can begin during this wait, and then sends the request back to the queue.
+    async fn wait_until_ready<S, B>(
         &self,
-        poll_ready: impl FnMut(&mut Context<'_>) -> Poll<Result<(), Error>>,
-    ) -> Result<(), Error> {
-        let readiness = self.within_timeout(false, poll_ready).await;
-        readiness.map_err(|error| error.with_delivery(Delivery::NotSent))?;
-        if self.pool().with(|state| state.is_cancelled(self.entry())) {
-            return Err(Error::not_sent(ErrorKind::Busy, "its caller has left"));
+        service: &mut S,
+        request: &mut Request<B>,
+    ) -> Result<(), Error>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>> + Clone,
+    {
+        loop {
+            let poll_ready =
+                |cx: &mut Context<'_>| service.poll_ready(cx).map_err(Error::from_unready);
+            let readiness = self.within_timeout(false, poll_ready).await;
+            readiness.map_err(|error| error.with_delivery(Delivery::NotSent))?;
+            if self.pool().with(|state| state.may_still_send(self.entry())) {
+                return Ok(());
+            }
+            *service = service.clone();
+            if let Some(mut ticket) = request.extensions_mut().remove::<Ticket>() {
+                ticket.renew(self.pool(), request).await?;
+                request.extensions_mut().insert(ticket);
+            }
         }
-        Ok(())
     }
 
     /// Polls until the attempt times out. Time that a gate keeps it in the queue does not count.
@@ -96,7 +113,8 @@ impl Call {
             if let Poll::Ready(result) = poll(cx) {
                 return Poll::Ready(result);
             }
-            // After its first poll the attempt is polled again at once, so the timer can wait.
+            // The first poll has a waker that does nothing. The timer is set on the second, which
+            // follows at once.
             if mem::take(&mut is_first_poll) {
                 return Poll::Pending;
             }

@@ -74,7 +74,8 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let gate = &*self.shared.gate;
-        let is_covered = request.extensions().get().is_some_and(|own: &Ticket| own.covers(gate));
+        let is_covered =
+            request.extensions().get().is_some_and(|own: &Ticket| own.covers(gate, &request));
         let state = if !is_covered {
             State::Boxed { response: self.wait_for_ticket(request) }
         } else if let Err(error) = P::prepare(&gate.pool, &mut request) {

@@ -1,6 +1,6 @@
 use super::{admit::poll_status, handles::GateHandle};
 use crate::{
-    Error,
+    Error, Pool,
     admission::{Admission, EntryId, RequestHead, State},
     clock::Alarm,
     pool::PoolId,
@@ -54,9 +54,15 @@ impl Ticket {
         self.admission.grant.take()
     }
 
+    /// Whether `request` has passed `gate`, or need not.
     #[inline]
-    pub(super) fn covers(&self, gate: &GateHandle) -> bool {
-        self.pool == gate.pool.id() && self.admission.gates.contains(&gate.key)
+    pub(super) fn covers<B>(&self, gate: &GateHandle, request: &Request<B>) -> bool {
+        let Admission { passed, skipped, .. } = &self.admission;
+        let applies =
+            |state: &mut State| state.applies_now(self.entry, gate.key, &RequestHead::of(request));
+        self.pool == gate.pool.id()
+            && (passed.contains(&gate.key)
+                || skipped.contains(&gate.key) && !gate.pool.with(applies))
     }
 
     /// Has the ticket's queue heed `gate` from now on, and waits to be admitted with it. That is how
@@ -71,17 +77,22 @@ impl Ticket {
                 "the layers of this stack were built on different pools; give them the same one",
             ));
         }
-        let (entry, mut alarm) = (self.entry, Alarm::default());
-        let (head, mut keeps_identity) = (RequestHead::of(request), Some(*self.is_read.get_mut()));
+        let keeps_identity = *self.is_read.get_mut();
+        gate.pool.with(|state| state.add_gate_to_queue(self.entry, gate.key, keeps_identity));
+        self.renew(&gate.pool, request).await
+    }
+
+    /// Waits for the ticket's entry, which has given its slot back, to be admitted again.
+    pub(super) async fn renew<B>(
+        &mut self,
+        pool: &Pool,
+        request: &mut Request<B>,
+    ) -> Result<(), Error> {
+        let (entry, head, mut alarm) = (self.entry, RequestHead::of(request), Alarm::default());
         let admitted = poll_fn(|cx| {
             let waker = cx.waker();
-            let status = |state: &mut State| {
-                if let Some(keeps_identity) = keeps_identity.take() {
-                    state.add_gate_to_queue(entry, gate.key, keeps_identity);
-                }
-                state.poll_entry(entry, &head, false, waker)
-            };
-            poll_status(&gate.pool, &mut alarm, cx, status, drop)
+            let status = |state: &mut State| state.poll_entry(entry, &head, false, waker);
+            poll_status(pool, &mut alarm, cx, status, drop)
         });
         self.admission = admitted.await?;
         if let Some(token) = self.admission.grant.take_if(|_| self.is_authorized) {

@@ -10,6 +10,8 @@ use smallvec::SmallVec;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use tokio::time::Instant;
 
+/// The counts of a small pool share one cache line, since every request writes them.
+#[repr(align(64))]
 pub(super) struct LimitGate {
     pub(super) sizing: Box<dyn Sizing>,
     /// By the id of the identity.

@@ -194,3 +194,46 @@ fn gates_strategies_and_sizings_can_be_tested_with_no_runtime() {
     sizing.ended(&load, &sample);
     assert_eq!(sizing.limit(&load), 30);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_applies_to_a_request_that_a_layer_above_it_has_changed() {
+    let rig = Rig::new(&["a"]);
+    let layers = ServiceBuilder::new()
+        .layer(IdentityBalancerLayer::new(&rig.pool, LeastLoaded))
+        .map_request(|mut request: http::Request<Body>| {
+            request.headers_mut().insert("x-tag", "scarce".parse().unwrap());
+            request
+        })
+        .layer(GateLayer::new(&rig.pool, AtMost(1)))
+        .layer(BearerAuthLayer::new(&rig.pool));
+    let client = Transport::new(layers.service(rig.emulator.clone()));
+    assert_all_succeed(spawn_all(&client, 10, read)).await;
+    assert_eq!(rig.emulator.usage().peak_in_flight, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_that_stays_closed_past_its_own_time_does_not_spin_the_pool() {
+    let (rig, start, mut checks) = (Rig::new(&["a"]), Instant::now(), 0);
+    let overruns = Writes(move |cx: &mut GateContext| {
+        checks += 1;
+        assert!(checks < 1000);
+        let closed = Closed::new(Severity::Held, "maintenance overruns").until(start + secs(1));
+        if cx.now() < start + secs(10) { Err(closed) } else { Ok(()) }
+    });
+    assert_eq!(status(&stack(&rig, overruns, false), create()).await, 204);
+    assert_between(rig.calls()[0].arrived, 10.0, 10.3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_that_begins_to_refuse_fails_the_requests_that_wait() {
+    let (rig, start) = (Rig::new(&["a"]), Instant::now());
+    let gate = Writes(move |cx: &mut GateContext| {
+        Err(if cx.now() < start + secs(5) {
+            Closed::new(Severity::Full, "not yet").recheck_at(start + secs(5))
+        } else {
+            Closed::new(Severity::Refused, "never")
+        })
+    });
+    assert_not_sent(stack(&rig, gate, false).send(create()).await, ErrorKind::Busy);
+    assert_between(start.elapsed(), 5.0, 5.2);
+}

@@ -1,6 +1,7 @@
 //! Tower's own layers above, between and below ours.
 
 use crate::support::*;
+use dataverse_emulator::{Fault, Limit};
 use dataverse_tower_layers::{balance::LeastLoaded, pool::BreakerState, *};
 use futures_util::future::join_all;
 use http::Request;
@@ -110,4 +111,22 @@ async fn a_request_that_waits_holds_no_permit_of_a_layer_below() {
     let _waiting = spawn_all(&client, 3, || read().with(Pinned::to("a")));
     pass(1.0).await;
     assert_eq!(timeout(secs(1), status(&client, read())).await, Ok(200));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_waits_for_a_layer_below_keeps_a_pause_that_begins_meanwhile() {
+    let rig = Rig::new(&["a"]);
+    let layers = ServiceBuilder::new()
+        .layer(IdentityBalancerLayer::new(&rig.pool, LeastLoaded))
+        .layer(rig.limit(8))
+        .layer(BearerAuthLayer::new(&rig.pool))
+        .concurrency_limit(1);
+    let client = Transport::new(layers.service(rig.emulator.clone()));
+    status(&client, read()).await;
+    rig.pool.report_throttled("a", secs(1)).unwrap();
+    rig.emulator.inject(Fault::throttle(Limit::Requests, 300));
+    join_all(spawn_all(&client, 12, create)).await;
+
+    assert_between(rig.gaps()[1], 300.0, 300.1);
+    assert_eq!(rig.emulator.rows("accounts").len(), 11);
 }
