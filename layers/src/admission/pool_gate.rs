@@ -6,16 +6,67 @@ use super::{
 };
 use crate::{Priority, snapshot::IdentitySnapshot};
 use http::HeaderValue;
+use slab::Slab;
 use smallvec::SmallVec;
 use std::{
     any::Any,
+    ops::{Index, IndexMut},
     panic::{AssertUnwindSafe, catch_unwind},
     task::Waker,
 };
 use tokio::time::Instant;
 
-/// A gate's place in its pool.
-pub(crate) type GateKey = usize;
+/// A gate's place in its pool. Small, since every entry and ticket holds sets of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct GateKey(u32);
+
+impl GateKey {
+    pub(crate) const FIRST: Self = Self(0);
+}
+
+#[derive(Default)]
+pub(super) struct Gates(Slab<HeldGate>);
+
+pub(super) struct HeldGate {
+    pub(super) gate: Box<dyn PoolGate>,
+    /// The end of the latest hold or refill that the gate has announced, for each priority.
+    pub(super) held_until: [Option<Instant>; Priority::ALL.len()],
+    /// Its layer has gone, and it is dropped when this many more of its slots are released.
+    pub(super) slots_until_dropped: Option<usize>,
+}
+
+impl Gates {
+    pub(super) fn insert(&mut self, gate: Box<dyn PoolGate>) -> GateKey {
+        GateKey(self.0.insert(HeldGate { gate, held_until: [None; _], slots_until_dropped: None })
+            as u32)
+    }
+
+    pub(super) fn remove(&mut self, key: GateKey) -> Box<dyn PoolGate> {
+        self.0.remove(key.0 as usize).gate
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (GateKey, &dyn PoolGate)> {
+        self.0.iter().map(|(key, held)| (GateKey(key as u32), &*held.gate))
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut dyn PoolGate> {
+        self.0.iter_mut().map(|(_, held)| &mut *held.gate)
+    }
+}
+
+impl Index<GateKey> for Gates {
+    type Output = HeldGate;
+
+    fn index(&self, key: GateKey) -> &HeldGate {
+        &self.0[key.0 as usize]
+    }
+}
+
+impl IndexMut<GateKey> for Gates {
+    fn index_mut(&mut self, key: GateKey) -> &mut HeldGate {
+        &mut self.0[key.0 as usize]
+    }
+}
 
 pub(crate) type GateSet = SmallVec<[GateKey; 4]>;
 

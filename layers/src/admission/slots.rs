@@ -75,7 +75,7 @@ impl State {
             if let Some(slots) = &mut self.gates[key].slots_until_dropped {
                 *slots -= 1;
                 if *slots == 0 {
-                    self.cx.effects.discard(self.gates.remove(key).gate);
+                    self.cx.effects.discard(self.gates.remove(key));
                 }
             }
         }

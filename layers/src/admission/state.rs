@@ -7,12 +7,10 @@ use super::{
     lanes::Lanes,
     latency::Latencies,
     offers::Offers,
+    pool_gate::Gates,
     queue::Queue,
 };
-use crate::{
-    Priority,
-    snapshot::{IdentitySnapshot, PoolSnapshot},
-};
+use crate::snapshot::{IdentitySnapshot, PoolSnapshot};
 use slab::Slab;
 use std::{
     any::Any,
@@ -35,7 +33,7 @@ pub(crate) struct State {
     pub(super) offers: Offers,
     pub(crate) name: Arc<str>,
     pub(crate) identities: Identities,
-    pub(super) gates: Slab<HeldGate>,
+    pub(super) gates: Gates,
     pub(super) queues: Slab<Queue>,
     /// The queues that have requests waiting, the next to be served first.
     pub(super) turns: VecDeque<QueueKey>,
@@ -46,14 +44,6 @@ pub(crate) struct State {
     pub(super) latencies: Latencies,
 }
 
-pub(super) struct HeldGate {
-    pub(super) gate: Box<dyn PoolGate>,
-    /// The end of the latest hold or refill that the gate has announced, for each priority.
-    pub(super) held_until: [Option<Instant>; Priority::ALL.len()],
-    /// Its layer has gone, and it is dropped when this many more of its slots are released.
-    pub(super) slots_until_dropped: Option<usize>,
-}
-
 impl State {
     pub(super) fn new(cx: GateContext) -> Self {
         Self {
@@ -62,7 +52,7 @@ impl State {
             identities: Identities::default(),
             entries: Slab::new(),
             last_arrival: CallId::default(),
-            gates: Slab::new(),
+            gates: Gates::default(),
             queues: Slab::new(),
             turns: VecDeque::new(),
             offers: Offers::default(),
@@ -86,8 +76,8 @@ impl State {
     fn on_alarm(&mut self) {
         self.run_slot_timers();
         self.withdraw_lapsed_offers();
-        for (_, held) in &mut self.gates {
-            held.gate.on_alarm(&mut self.identities, &mut self.cx);
+        for gate in self.gates.iter_mut() {
+            gate.on_alarm(&mut self.identities, &mut self.cx);
         }
         self.dispatch();
         match self.next_review {
@@ -106,8 +96,8 @@ impl State {
     pub(crate) fn report(&mut self, id: IdentityId, report: Report) {
         let identity = &mut self.identities[id];
         identity.note_report(report, self.cx.now);
-        for (_, held) in &mut self.gates {
-            held.gate.on_report(identity, report, &mut self.cx);
+        for gate in self.gates.iter_mut() {
+            gate.on_report(identity, report, &mut self.cx);
         }
         self.cx.effects.has_changed = true;
         self.reconsider();
@@ -124,7 +114,7 @@ impl State {
             matches!(entry.phase(), Some(Phase::Sent | Phase::Finished(SlotUse::Draining)))
         };
         !self.entries.iter().any(|(_, entry)| is_in_flight(entry))
-            && self.gates.iter().all(|(_, held)| held.gate.is_flushed())
+            && self.gates.iter().all(|(_, gate)| gate.is_flushed())
     }
 
     /// How long an abandoned call is taken to run on. `None` before the first answer.
@@ -158,7 +148,7 @@ impl State {
 
     /// Adds a gate. No queue heeds it until a request has reached its layer.
     pub(crate) fn add_gate(&mut self, gate: Box<dyn PoolGate>) -> GateKey {
-        self.gates.insert(HeldGate { gate, held_until: [None; _], slots_until_dropped: None })
+        self.gates.insert(gate)
     }
 
     /// The gate, if it is a `G`, and what it works on.
@@ -166,7 +156,7 @@ impl State {
         &mut self,
         key: GateKey,
     ) -> Option<(&mut G, &mut Identities, &mut GateContext)> {
-        let gate: &mut dyn Any = &mut *self.gates.get_mut(key)?.gate;
+        let gate: &mut dyn Any = &mut *self.gates[key].gate;
         Some((gate.downcast_mut()?, &mut self.identities, &mut self.cx))
     }
 
@@ -179,7 +169,7 @@ impl State {
             _ => false,
         });
         match holders.count() {
-            0 => self.cx.effects.discard(self.gates.remove(key).gate),
+            0 => self.cx.effects.discard(self.gates.remove(key)),
             slots => self.gates[key].slots_until_dropped = Some(slots),
         }
         self.dispatch();
@@ -188,7 +178,7 @@ impl State {
     pub(crate) fn snapshot(&self) -> PoolSnapshot {
         let now = self.cx.now;
         let is_in_use = |key| self.queues.iter().any(|(_, queue)| queue.gates.contains(&key));
-        let gates = || self.gates.iter().filter(|&(key, _)| is_in_use(key)).map(|(_, h)| &h.gate);
+        let gates = || self.gates.iter().filter(|&(key, _)| is_in_use(key)).map(|(_, gate)| gate);
         let describe = |identity: &Identity| {
             let mut snapshot = IdentitySnapshot {
                 name: identity.name.clone().into(),

@@ -45,7 +45,7 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let unready = self.inner.clone();
         let ready = mem::replace(&mut self.inner, unready);
-        ResponseFuture(Box::pin(admit(self.queue.hand_down(), ready, request)))
+        ResponseFuture(Box::pin(admit(self.queue.hand_down(), ready, Box::new(request))))
     }
 }
 

@@ -39,7 +39,7 @@ mod server_error;
 pub use crate::verdict::{Signals, Throttle, ThrottleKind, Verdict};
 pub use dataverse::DataverseClassifier;
 pub(crate) use parts::{by_parts, part};
-pub(crate) use peek::{Classified, in_full};
+pub(crate) use peek::{Classified, by_head, in_full};
 pub use retry_after::retry_after;
 // For the typed client and the proxy, which are in another crate.
 #[doc(hidden)]

@@ -15,6 +15,16 @@ const PEEK_TIMEOUT: Duration = Duration::from_secs(5);
 /// A result and what it means. The verdict is `None` if a layer refused the request.
 pub(crate) type Classified = (Result<Response<Body>, Error>, Option<Verdict>);
 
+/// The verdict on a response that is a success or a redirect, unless that is a failure after all.
+pub(crate) fn by_head<B>(
+    response: &Response<B>,
+    path: &str,
+    classifier: &dyn Classify,
+) -> Option<Verdict> {
+    let verdict = || classifier.response(&Reply::new(path, response, &[]));
+    (response.status().as_u16() < 400).then(verdict).filter(|verdict| *verdict != Verdict::Failed)
+}
+
 /// Classifies any result. Only a response with a status of failure makes it wait.
 pub(crate) async fn in_full(
     result: Result<Response<Body>, Error>,
@@ -27,8 +37,7 @@ pub(crate) async fn in_full(
     };
     let mut body = Bytes::new();
     if response.status().as_u16() >= 400 {
-        // Boxed, so that the future of every call does not have room for a timer.
-        body = decode(&Box::pin(peek(response.body_mut())).await, response.headers(), PREFIX);
+        body = decode(&peek(response.body_mut()).await, response.headers(), PREFIX);
     }
     let verdict = classifier.response(&Reply::new(path, &response, &body));
     // Passed on, its status would tell the caller that the request had succeeded.

@@ -18,7 +18,7 @@ pub(crate) struct Credentials {
 
 impl Credentials {
     /// It is the first gate of its pool, and is never removed.
-    pub(crate) const KEY: GateKey = 0;
+    pub(crate) const KEY: GateKey = GateKey::FIRST;
 
     pub(crate) fn new() -> Self {
         Self { tokens: PerIdentity::new(), probing: Vec::new() }

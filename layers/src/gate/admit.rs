@@ -12,6 +12,7 @@ use crate::{
     admission::{Admission, AdmissionStatus, FormedBatch, RequestHead, RequestOptions, State},
     clock::Alarm,
     handle::Handle,
+    transport::BoxFuture,
 };
 use bytes::Bytes;
 use http::{Request, Response};
@@ -21,15 +22,18 @@ use std::{
     task::{Context, Poll, ready},
 };
 use tower::{BoxError, Service};
+use tracing::Instrument;
 
 const ADMITTED_TWICE: &str = "the request was admitted before it reached IdentityBalancerLayer; \
     put one balancer outside the breaker, limit, budget and auth layers";
 
 /// Waits for a slot, sends `request` through `service`, which is ready, and reports the verdict.
+///
+/// The request is boxed, since each future on the way would otherwise hold two copies of it.
 pub(crate) async fn admit<S, B, ResBody>(
     queue: Handle<QueueHandle>,
     mut service: S,
-    mut request: Request<B>,
+    mut request: Box<Request<B>>,
 ) -> Outcome
 where
     S: Service<Request<B>, Response = Response<ResBody>> + Clone + Send + 'static,
@@ -72,8 +76,11 @@ where
         hook.call();
     }
     let span = tracing::debug_span!("dataverse.attempt", identity = &*identity).or_current();
-    let attempt =
-        Box::pin(tracing::Instrument::instrument(send(call, service, is_ready, request), span));
+    let attempt: BoxFuture<Outcome> = if span.is_none() {
+        Box::pin(send(call, service, is_ready, request))
+    } else {
+        Box::pin(send(call, service, is_ready, request).instrument(span))
+    };
     run_attempt(attempt, queue, id, identity, limits).await
 }
 

@@ -40,7 +40,7 @@ pub(super) async fn send<S, B, ResBody>(
     mut call: Call,
     mut service: S,
     is_ready: bool,
-    mut request: Request<B>,
+    mut request: Box<Request<B>>,
 ) -> Outcome
 where
     S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>> + Clone,
@@ -57,9 +57,9 @@ where
         Poll::Ready(readiness) => readiness,
         Poll::Pending => Box::pin(call.wait_until_ready(&mut service, &mut request)).await,
     };
-    let result = match readiness {
+    let mut result = match readiness {
         Ok(()) => {
-            let mut response = pin!(service.call(request));
+            let mut response = pin!(service.call(*request));
             let poll = |cx: &mut Context<'_>| {
                 response.as_mut().poll(cx).map_ok(|r| r.map(Body::new)).map_err(Error::from_inner)
             };
@@ -67,7 +67,11 @@ where
         }
         Err(error) => Err(error),
     };
-    let classified = call.classify(result, target.as_ref().map_or("", PathAndQuery::path)).await;
+    let path = target.as_ref().map_or("", PathAndQuery::path);
+    let classified = match call.classify_head(&mut result, path) {
+        Some(verdict) => (result, Some(verdict)),
+        None => Box::pin(call.classify(result, path)).await,
+    };
     let (outcome, reply_delay) = call.finish(classified);
     if let Some(delay) = reply_delay {
         let _ = Box::pin(timeout(MAX_REPLY_DELAY, delay)).await;
@@ -130,14 +134,20 @@ impl Call {
         })
     }
 
-    async fn classify(&self, mut result: Outcome, path: &str) -> Classified {
+    /// The verdict on a response that needs no reading of its body, which is nearly every one.
+    fn classify_head(&self, result: &mut Outcome, path: &str) -> Option<Verdict> {
+        let response = result.as_mut().ok()?;
+        response.body_mut().set_timeouts(self.limits.idle_timeout, self.body_deadline);
+        let must_read = self.reads_parts || self.reads_body && response.body().is_streaming();
         let classifier = classify::or_default(self.classifier.as_ref());
-        if let Ok(response) = &mut result {
-            response.body_mut().set_timeouts(self.limits.idle_timeout, self.body_deadline);
-        }
+        if must_read { None } else { classify::by_head(response, path, classifier) }
+    }
+
+    async fn classify(&self, result: Outcome, path: &str) -> Classified {
+        let classifier = classify::or_default(self.classifier.as_ref());
         let (mut result, verdict) = match result {
             Ok(response) if self.reads_parts && is_multipart(response.headers()) => {
-                Box::pin(classify::by_parts(response, classifier)).await
+                classify::by_parts(response, classifier).await
             }
             result => classify::in_full(result, path, classifier).await,
         };

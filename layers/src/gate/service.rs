@@ -105,7 +105,7 @@ impl<S: Clone + Send + 'static, P: Prepare> GatedBy<S, P> {
                 QueueHandle::new(&gate.pool, strategy, Settings::default(), Some(gate.clone()))
             };
             let queue = self.shared.own_queue.get_or_init(new_queue).clone();
-            return Box::pin(admit(queue, mem::replace(self, unready), request));
+            return Box::pin(admit(queue, mem::replace(self, unready), Box::new(request)));
         };
         // This gives up the readiness that was reserved, since the wait can be long.
         *self = self.clone();
