@@ -18,7 +18,7 @@ pub enum Verdict {
     /// Nothing was sent.
     Unreachable,
     /// The attempt failed, and may have taken effect. A response with a status of success then
-    /// reaches the caller as an [`Error`].
+    /// reaches the caller as an [`Error`](crate::Error).
     Failed,
     /// The server is up, but its database failed for the moment. It may have taken effect.
     Interrupted,

@@ -12,7 +12,7 @@ use crate::{
     limit::{Auto, Sizing},
     shared::SharedBudget,
 };
-use http::Request;
+use http::{Request, Response};
 use opentelemetry::metrics::Meter;
 use std::{any::Any, fmt, sync::Arc};
 use tower::{Layer, ServiceBuilder};
@@ -230,6 +230,7 @@ impl Builder {
             // Last, since each gate that the balancer learns of admits the first request anew.
             .option_layer(own_gates)
             .option_layer((!self.keep_affinity).then(StripAffinityLayer::new))
+            .map_response(|response: Response<_>| response.map(Body::new))
             .layer(DecompressionLayer::new());
         let stack = Transport::new(stack.service(environment.transport().clone()));
         let client = Client::new(environment.origin(), stack.clone());

@@ -35,7 +35,6 @@ async fn a_loop_that_updates_each_of_its_buffered_creates_runs_at_the_speed_of_t
     while let Some(id) = creates.next().await {
         client.update("accounts", id.unwrap(), &json!({ "name": "updated" })).await.unwrap();
     }
-    println!("loop {:?}", started.elapsed());
     assert!(started.elapsed() < secs(25), "{:?}", started.elapsed());
     assert_eq!(column(&emulator, "accounts", "name"), ["updated"; 200]);
 }
@@ -109,7 +108,6 @@ async fn an_outage_costs_a_job_little_more_than_its_length() {
         assert_eq!((job.progress().written, emulator.rows("accounts").len()), (25_000, 25_000));
         took.push(started.elapsed());
     }
-    println!("outage {took:?}");
     assert!(took[1] < took[0] + secs(180 + 60), "{took:?}");
 }
 
@@ -163,4 +161,31 @@ async fn the_breakers_settings_can_be_reached_from_the_builder() {
     status(&dataverse, create()).await;
     sleep(Duration::from_millis(200)).await;
     assert_eq!(dataverse.pool().snapshot().identities[0].breaker, Some(BreakerState::Open));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gate_on_the_builder_is_charged_once_for_the_first_request() {
+    use dataverse_tower::{Priority, gate::*};
+    struct OnePerMinute(Instant);
+    impl Gate for OnePerMinute {
+        fn check(
+            &mut self,
+            _: IdentityView<'_>,
+            _: Priority,
+            cx: &mut GateContext,
+        ) -> Result<(), Closed> {
+            let closed = Closed::new(Severity::OverBudget, "one a minute").until(self.0);
+            if cx.now() < self.0 { Err(closed) } else { Ok(()) }
+        }
+
+        fn on_admit(&mut self, attempt: &Attempt) {
+            self.0 = attempt.admitted + secs(60);
+        }
+    }
+    let (emulator, started) = (Emulator::default(), Instant::now());
+    let client = typed_on(&emulator, &["a"], |builder| builder.gate(OnePerMinute(started)));
+    for minute in 0..3 {
+        client.who_am_i().await.unwrap();
+        assert_eq!(started.elapsed().as_secs(), 60 * minute);
+    }
 }
