@@ -112,6 +112,8 @@ pub(super) struct Entry {
     pub(super) waker: Option<Waker>,
     /// Its caller has polled it since the pool last looked.
     pub(super) was_polled: bool,
+    /// It is parked because its caller did not come for a slot.
+    pub(super) has_lapsed: bool,
     /// Its caller has gone, so it must not be sent if it has not been.
     pub(super) is_cancelled: bool,
     /// No guard is left to remove it, so it goes with its slot.

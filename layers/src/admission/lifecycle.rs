@@ -66,6 +66,7 @@ impl State {
             stage: Stage::Parked,
             waker: None,
             was_polled: false,
+            has_lapsed: false,
             is_cancelled: false,
             is_orphan: false,
             slot_timer: None,
@@ -86,11 +87,10 @@ impl State {
         let Some(key) = self.key_of(id).filter(|&key| !self.entries[key].is_cancelled) else {
             return AdmissionStatus::Refused(Error::misconfigured(SENT_TWICE));
         };
-        let mut has_joined = false;
         let status = loop {
             let entry = &mut self.entries[key];
             match &entry.stage {
-                Stage::Parked => self.join_queue(key, request, mem::replace(&mut has_joined, true)),
+                Stage::Parked => self.join_queue(key, request),
                 Stage::Waiting(..) => match entry.wait_terms().expires {
                     Some(at) if at <= self.cx.now => self.expire(key),
                     expires => break AdmissionStatus::Waiting { expires },
@@ -120,7 +120,7 @@ impl State {
         status
     }
 
-    fn join_queue(&mut self, key: EntryKey, request: &RequestHead<'_>, has_joined: bool) {
+    fn join_queue(&mut self, key: EntryKey, request: &RequestHead<'_>) {
         let entry = &mut self.entries[key];
         // A batch keeps the gates of its members.
         if entry.options.parts == 1 {
@@ -134,13 +134,13 @@ impl State {
             }
         }
         let is_new = entry.place.is_none() && entry.options.replay.is_none();
-        if !has_joined && entry.entered < self.cx.now {
-            entry.resumed = Some(self.cx.now);
-            self.reopen_oldest_offer();
-            self.seek_admission(key, is_new);
+        if !is_new {
+            entry.resumed = Some(self.cx.now).filter(|&now| entry.entered < now);
+        }
+        let has_reopened = mem::take(&mut entry.has_lapsed) && self.reopen_oldest_offer();
+        self.seek_admission(key, is_new);
+        if has_reopened {
             self.dispatch();
-        } else {
-            self.seek_admission(key, is_new);
         }
     }
 

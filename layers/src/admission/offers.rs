@@ -72,6 +72,7 @@ impl State {
                 continue;
             }
             self.take_slot_back(key);
+            self.entries[key].has_lapsed = true;
             last_lapsed = Some(key);
         }
         if let Some(key) = last_lapsed {
@@ -95,13 +96,16 @@ impl State {
         }
     }
 
-    /// Reopens the oldest offer, for a parked request that has come back and may be ahead of it.
-    /// Otherwise a runtime that is slow to poll could miss every offer, one after the other.
-    pub(super) fn reopen_oldest_offer(&mut self) {
-        let Some(Offer { key, .. }) = self.oldest_offer() else { return };
-        if self.entries[key].phase() == Some(Phase::Offered) {
+    /// Reopens the oldest offer, for a request that is back after a lapse and may be ahead of it.
+    /// Otherwise a runtime that is slow to poll could miss every offer, one after the other. Returns
+    /// whether there was one.
+    pub(super) fn reopen_oldest_offer(&mut self) -> bool {
+        let Some(Offer { key, .. }) = self.oldest_offer() else { return false };
+        let is_untaken = self.entries[key].phase() == Some(Phase::Offered);
+        if is_untaken {
             // Its caller has been woken already, and will bring it back.
             self.take_slot_back(key);
         }
+        is_untaken
     }
 }
