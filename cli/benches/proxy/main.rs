@@ -73,7 +73,11 @@ async fn memory(site: &Site) {
             let proxy = site.proxy("").await;
             let mut caller = Caller::connect(&proxy.url, None).await;
             let download = if is_upload { Bytes::new() } else { large.clone() };
-            let reply = Fault::status(200).body(content_type, download.clone());
+            let reply = if is_upload {
+                Fault::status(204)
+            } else {
+                Fault::status(200).body(content_type, download.clone())
+            };
             site.emulator.inject(reply.when(|call| call.uri.path() == ROW));
             assert_eq!(
                 caller.send(ROW, is_upload.then(|| (content_type, large.clone()))).await,
