@@ -38,7 +38,7 @@ impl Transport {
     }
 }
 
-pub(crate) fn exchange<S, B>(mut service: S, mut request: Request<Body>) -> Exchange
+fn exchange<S, B>(mut service: S, mut request: Request<Body>) -> Exchange
 where
     S: Service<Request<Body>, Response = Response<B>, Future: Send> + Send + 'static,
     S::Error: Into<BoxError>,

@@ -14,8 +14,8 @@
 //!
 //! **Who goes alone.** Anything but a read or a JSON write of up to 64 KiB on a table: actions,
 //! functions, metadata, files, FetchXML and later pages. Also a request with a
-//! [`Lease`](crate::Lease), an [`AttemptTimeout`](crate::AttemptTimeout) or [`Alone`], and any kind of request that has not yet been seen to
-//! be quick.
+//! [`Lease`](crate::Lease), an [`AttemptTimeout`](crate::AttemptTimeout) or [`Alone`], and any
+//! kind of request that has not yet been seen to be quick.
 //!
 //! **Size.** A batch is sized to take about half a second (a quarter of that if interactive) and to
 //! move at most 4 MiB, by what requests of the same shape have cost. A short queue is spread over

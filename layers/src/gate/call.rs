@@ -163,6 +163,7 @@ impl Call {
         let Some(id) = self.guard.id else { return (Receipt::new(), None) };
         let (verdict, is_draining) = (outcome.verdict, outcome.slot_use == SlotUse::Draining);
         let pool = &self.guard.queue.pool;
+        // Unlike `take`, `take_if` writes nothing to the shared state when there is no delay.
         let (summary, reply_delay) = pool.with(|state| {
             (state.finish(id, outcome), state.cx.effects.reply_delay.take_if(|_| true))
         });

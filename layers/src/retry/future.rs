@@ -65,7 +65,7 @@ struct Call {
     /// False once a body that could not be buffered has been sent.
     replayable: bool,
     reservation: Reservation,
-    /// Made when an attempt is not answered, so that a request that is answered at once pays for none of it.
+    /// Made when an attempt is not answered, so that one which is pays for none of it.
     history: Option<Box<History>>,
     /// When the latest attempt was sent, if there is an observer to tell.
     observed: Option<(Observer, Instant)>,

@@ -97,8 +97,8 @@ impl<S: Clone> Layer<S> for ThrottleRetryLayer {
 impl fmt::Debug for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Settings")
-            .field("most_failures", &self.max_failures)
-            .field("most_throttles", &self.max_throttles)
+            .field("max_failures", &self.max_failures)
+            .field("max_throttles", &self.max_throttles)
             .finish_non_exhaustive()
     }
 }
