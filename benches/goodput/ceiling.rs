@@ -4,12 +4,11 @@ use crate::cell::Cell;
 use std::{collections::VecDeque, time::Duration};
 
 const STEP_S: f64 = 0.01;
-const ROWS_IN_FIVE_SECONDS: usize = 231;
 
 /// Treats calls as a fluid, which is sent as fast as the backend and both windows allow.
 pub(crate) fn calls_per_s(cell: &Cell) -> f64 {
-    let (cell, rows) = cell.in_calls_of(Some(ROWS_IN_FIVE_SECONDS));
-    rows * of_calls(&cell)
+    let ways = cell.as_ready_made_calls();
+    ways.iter().map(|(cell, rows)| rows * of_calls(cell)).fold(0.0, f64::max)
 }
 
 /// The same for a client that batches, so that neither requests nor round trips count.

@@ -1,5 +1,6 @@
 //! The environments and the workloads.
 
+use crate::support::profiles;
 use dataverse_emulator::{BudgetHeaders, Cost, Profile};
 use std::time::Duration;
 use tower::BoxError;
@@ -13,14 +14,14 @@ const WORKLOADS: [(&str, usize, Cost, bool); 8] = [
     ("bulk", 6_000, Cost::millis(2900), true),
     ("mixed", 6_000, Cost::millis(2900), true),
     ("workers", 6_000, Cost::millis(2900), true),
-    ("rows", 600_000, Cost::millis(2900), true),
+    ("rows", 1_800_000, Cost::millis(2900), true),
 ];
 
 /// Random cells are drawn from this many of those.
 const RANDOM_WORKLOADS: usize = 6;
 
-/// The rows in one of the peers' ready-made calls.
-const ROWS_A_CALL: usize = 100;
+/// The rows in one of the peers' ready-made calls. Each peer is given the best of these.
+const ROWS_A_CALL: [usize; 3] = [100, 250, 1000];
 
 #[derive(Clone)]
 pub(crate) struct Cell {
@@ -40,17 +41,15 @@ pub(crate) struct Cell {
     pub(crate) change: f64,
     /// Whether ours starts without `warm_up`.
     pub(crate) cold: bool,
+    /// What a change of the store that workers share takes.
+    pub(crate) store_latency: Duration,
     /// The overrides that have been applied.
     pub(crate) settings: Vec<String>,
 }
 
 impl Cell {
     pub(crate) fn table() -> Vec<Self> {
-        let profiles = [
-            ("sandbox", Profile::sandbox()),
-            ("production", Profile::production()),
-            ("harsh", Profile::harsh()),
-        ];
+        let profiles = profiles();
         let cells = profiles.iter().flat_map(|(name, profile)| {
             WORKLOADS.map(|(workload, calls, cost, writes)| Self {
                 profile_name: name.to_string(),
@@ -65,6 +64,7 @@ impl Cell {
                 outside: 0.0,
                 change: 1.0,
                 cold: false,
+                store_latency: Duration::ZERO,
                 settings: Vec::new(),
             })
         });
@@ -91,6 +91,7 @@ impl Cell {
             format!("headers={}", rng.choice(["exact", "lagging", "full", "absent"]).unwrap()),
             format!("outside={}", rng.choice([0.0, 0.0, 0.0, 0.5]).unwrap()),
             format!("change={}", rng.choice([1.0, 1.0, 1.0, 0.25, 4.0]).unwrap()),
+            format!("slow_refusals={}", rng.bool()),
         ];
         settings.iter().for_each(|setting| cell.set(setting).unwrap());
         cell
@@ -108,18 +109,17 @@ impl Cell {
         self.workload == "rows"
     }
 
-    /// The same work as calls of this many rows, if it is counted in rows; and the rows in each.
-    pub(crate) fn in_calls_of(&self, rows: Option<usize>) -> (Self, f64) {
+    /// The ways to do the same work in ready-made calls, and the rows in each call.
+    pub(crate) fn as_ready_made_calls(&self) -> Vec<(Self, f64)> {
         if !self.counts_rows() {
-            return (self.clone(), 1.0);
+            return vec![(self.clone(), 1.0)];
         }
-        let rows = rows.unwrap_or(ROWS_A_CALL);
-        let service = self.cost.service.mul_f64((1.3 + 0.016 * rows as f64) / 2.9);
-        let cost = Cost { service, ..self.cost };
-        (
-            Self { workload: "bulk", calls: self.calls.div_ceil(rows), cost, ..self.clone() },
-            rows as f64,
-        )
+        let in_calls_of = |rows: usize| {
+            let service = self.cost.service.mul_f64((1.3 + 0.016 * rows as f64) / 2.9);
+            let (cost, calls) = (Cost { service, ..self.cost }, self.calls.div_ceil(rows));
+            (Self { workload: "bulk", calls, cost, ..self.clone() }, rows as f64)
+        };
+        ROWS_A_CALL.map(in_calls_of).into()
     }
 
     /// The cost of a call, when this many have been served.
@@ -155,6 +155,7 @@ impl Cell {
             "charged" => self.cost.charged = seconds(1.0)?.as_secs_f64(),
             "outside" => self.outside = seconds(1.0)?.as_secs_f64().min(1.0),
             "change" => self.change = seconds(1.0)?.as_secs_f64(),
+            "store_ms" => self.store_latency = seconds(0.001)?,
             "rtt_ms" => profile.rtt = seconds(0.001)?,
             "servers" => profile.servers = count()?,
             "requests" => profile.requests = count()?,
@@ -164,6 +165,7 @@ impl Cell {
             "slots" => profile.slots = count()?,
             "cold" => self.cold = flag()?,
             "penalty" => profile.penalty = flag()?,
+            "slow_refusals" => profile.slow_refusals = flag()?,
             "charge_queue" => profile.charge_queue = flag()?,
             "headers" => {
                 profile.headers = match value {

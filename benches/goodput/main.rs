@@ -8,15 +8,13 @@ mod ceiling;
 mod cell;
 mod plots;
 mod run;
+#[path = "../support/mod.rs"]
+mod support;
 
 use cell::Cell;
 use clap::Parser;
 use run::{Policy, Report};
-use std::{
-    path::PathBuf,
-    sync::{Mutex, mpsc},
-    thread,
-};
+use std::path::PathBuf;
 use tower::BoxError;
 
 #[derive(Parser)]
@@ -72,34 +70,15 @@ fn main() -> Result<(), BoxError> {
             policies.iter().map(|policy| format!(" {:>7}", policy.name())).collect();
         println!("{:<20}{names} ceiling  (calls a second, emulator figures)", "cell");
     }
-    in_parallel(
+    support::in_parallel(
         &cells,
-        |cell| policies.iter().map(|&policy| run::run(cell, policy)).collect(),
+        |cell| policies.iter().map(|&policy| run::run(cell, policy)).collect::<Vec<_>>(),
         |cell, reports| match options.json {
             true => reports.iter().for_each(|report| println!("{}", to_json(cell, report))),
             false => println!("{}", to_row(cell, &reports)),
         },
     );
     Ok(())
-}
-
-/// Works on the cells with every core, and shows the results in order.
-fn in_parallel(
-    cells: &[Cell],
-    work: impl Fn(&Cell) -> Vec<Report> + Sync,
-    show: impl Fn(&Cell, Vec<Report>),
-) {
-    let (senders, results): (Vec<_>, Vec<_>) = cells.iter().map(|_| mpsc::channel()).unzip();
-    let jobs = Mutex::new(cells.iter().zip(senders));
-    let next = || jobs.lock().unwrap().next();
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
-            scope.spawn(|| {
-                std::iter::from_fn(next).for_each(|(cell, done)| done.send(work(cell)).unwrap())
-            });
-        }
-        cells.iter().zip(results).for_each(|(cell, result)| show(cell, result.recv().unwrap()));
-    });
 }
 
 fn to_json(cell: &Cell, report: &Report) -> serde_json::Value {

@@ -3,10 +3,11 @@
 use crate::{
     baselines::{Baseline, Rules},
     cell::Cell,
+    support::{self, ROW, bearer, read_costing, write},
 };
 use dataverse_emulator::{AppUser, Cost, Emulator};
 use dataverse_tower::{
-    BatchLayer, Dataverse, Priority, Transport,
+    BatchLayer, Dataverse, Priority,
     bulk::{Mode, Row, Status},
     shared::{MemoryStore, SharedBudget},
 };
@@ -22,10 +23,6 @@ use tower::ServiceExt;
 const OUTSTANDING: usize = 4096;
 const LIVE_READS: u32 = 1800;
 const LIVE_SPACING: Duration = Duration::from_millis(500);
-const ROW: &str = "/api/data/v9.2/accounts(00000000-0000-0000-0000-000000000001)";
-
-/// Marks calls whose cost is not the workload's, in microseconds. Only the emulator reads it.
-const COST_HEADER: &str = "x-cost";
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub(crate) enum Policy {
@@ -84,16 +81,15 @@ pub(crate) fn run(cell: &Cell, policy: Policy) -> Report {
         }
         Policy::Ours | Policy::OursBatch => vec![None],
     };
-    let reports = variants.into_iter().map(|rules| {
-        fastrand::seed(cell.seed);
-        let (cell, rows) =
-            if rules.is_some() { cell.in_calls_of(None) } else { (cell.clone(), 1.0) };
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-        let report = runtime.block_on(simulate(&cell, policy, rules));
-        Report { calls_per_s: report.calls_per_s * rows, ..report }
-    });
-    reports.max_by(|a, b| a.calls_per_s.total_cmp(&b.calls_per_s)).unwrap()
+    let mut reports = Vec::new();
+    for rules in variants {
+        let calls = if rules.is_some() { cell.as_ready_made_calls() } else { vec![(cell.clone(), 1.0)] };
+        for (cell, rows) in calls {
+            let report = support::in_virtual_time(cell.seed, simulate(&cell, policy, rules));
+            reports.push(Report { calls_per_s: report.calls_per_s * rows, ..report });
+        }
+    }
+    reports.into_iter().max_by(|a, b| a.calls_per_s.total_cmp(&b.calls_per_s)).unwrap()
 }
 
 enum Client {
@@ -102,19 +98,13 @@ enum Client {
 }
 
 impl Client {
-    /// The recommended stack with its defaults, signing in as it would anywhere.
     fn ours(
         emulator: &Emulator,
         users: &[AppUser],
         policy: Policy,
         store: Option<&MemoryStore>,
     ) -> Self {
-        let url = emulator.url();
-        let mut builder =
-            Dataverse::builder().transport(Transport::new(emulator.clone())).authority_host(&url);
-        for (number, user) in users.iter().enumerate() {
-            builder = builder.connection_string(&number.to_string(), &user.connection_string(&url));
-        }
+        let mut builder = support::ours(emulator, users);
         if let Some(store) = store {
             builder = builder.shared_budget(SharedBudget::new(store.clone()));
         }
@@ -138,34 +128,25 @@ impl Client {
 }
 
 async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
-    let emulator = Emulator::seeded(cell.profile.clone(), cell.seed);
-    emulator.keep_calls(0);
-    let users: Vec<_> =
-        (0..cell.identities).map(|number| emulator.add_user(&number.to_string())).collect();
+    let (emulator, users) = support::environment(&cell.profile, cell.identities, cell.seed).await;
     emulator.set_token_lifetime(Duration::MAX);
     let tokens: Vec<_> = users.iter().map(bearer).collect();
     emulator.set_token_lifetime(Duration::from_secs(3599));
-    let seeding =
-        write(Request::patch(ROW).header("authorization", bearer(&emulator.add_user("seeder"))));
-    emulator.clone().oneshot(seeding).await.unwrap();
 
     let (served, costs) = (AtomicUsize::new(0), cell.clone());
-    emulator.set_cost(move |call| match call.header(COST_HEADER) {
-        Some(micros) => {
-            Cost { service: Duration::from_micros(micros.parse().unwrap()), charged: 1.0 }
-        }
-        None if call.uri.path().ends_with("WhoAmI") => Cost::LOOKUP,
+    emulator.set_cost(move |call| match support::side_cost(call) {
+        Some(cost) => cost,
         None if costs.counts_rows() => {
-            let own = Cost::of(call);
-            let cost =
-                costs.cost_after(served.fetch_add(rows_costing(own), Ordering::Relaxed) as f64);
-            Cost { service: own.service.mul_f64(cost.service.as_secs_f64() / 2.9), ..cost }
+            let rows = support::rows_of(call).unwrap_or(1);
+            let cost = costs.cost_after(served.fetch_add(rows, Ordering::Relaxed) as f64);
+            let service = Cost::of(call).service.mul_f64(cost.service.as_secs_f64() / 2.9);
+            Cost { service, ..cost }
         }
         None => costs.cost_after(served.fetch_add(1, Ordering::Relaxed) as f64),
     });
     let outsider = (cell.outside > 0.0)
         .then(|| tokio::spawn(spend_outside(cell.clone(), emulator.clone(), tokens[0].clone())));
-    let store = (cell.workers > 1).then(MemoryStore::new);
+    let store = (cell.workers > 1).then(|| MemoryStore::new().latency(cell.store_latency));
     let client = |_| match rules {
         Some(rules) => Client::Baseline(Baseline::new(rules, &emulator, tokens.clone())),
         None => Client::ours(&emulator, &users, policy, store.as_ref()),
@@ -243,10 +224,6 @@ async fn work(
     calls.buffer_unordered(OUTSTANDING).collect().await
 }
 
-fn rows_costing(cost: Cost) -> usize {
-    (cost.service.as_millis() as usize).checked_sub(1300).map_or(1, |rest| rest / 16)
-}
-
 /// Another client of the first identity, which spends its share of both budgets at an even pace.
 /// The emulator counts its refusals with the rest.
 async fn spend_outside(cell: Cell, emulator: Emulator, token: HeaderValue) {
@@ -270,16 +247,4 @@ async fn spend_outside(cell: Cell, emulator: Emulator, token: HeaderValue) {
                 .map(|wait| pauses.send(wait))
         });
     }
-}
-
-fn bearer(user: &AppUser) -> HeaderValue {
-    format!("Bearer {}", user.token()).try_into().unwrap()
-}
-
-fn write(request: http::request::Builder) -> Request<String> {
-    request.header("content-type", "application/json").body("{}".to_owned()).unwrap()
-}
-
-fn read_costing(service: Duration) -> Request<String> {
-    Request::get(ROW).header(COST_HEADER, service.as_micros() as u64).body(String::new()).unwrap()
 }

@@ -1,7 +1,7 @@
 //! What a web server does around a request: identifies it, counts it in and out, and records it.
 
 use crate::{
-    Call, Fault,
+    Call, Fault, Limit,
     backend::Booking,
     batch::Batch,
     emulator::World,
@@ -13,11 +13,13 @@ use crate::{
 };
 use bytes::Bytes;
 use http::{Response, StatusCode};
-use std::{io, time::Duration};
+use std::{io, ops::RangeInclusive, time::Duration};
 use tokio::time::Instant;
 
 /// What each operation of a batch takes on top of its cost.
 const BATCH_OVERHEAD: Duration = Duration::from_millis(1);
+
+const SLOW_REFUSAL_MS: RangeInclusive<u64> = 28_000..=75_000;
 
 impl World {
     pub(crate) fn arrive(
@@ -68,7 +70,7 @@ impl World {
     /// Returns the app and its time in a slot; or the request's immediate answer.
     pub(crate) fn admit(
         &mut self,
-        visit: &Visit,
+        visit: &mut Visit,
     ) -> Result<(usize, Booking), Box<Response<Bytes>>> {
         let Visit { call, now, .. } = visit;
         if visit.for_token {
@@ -84,12 +86,17 @@ impl World {
         let limit = refusal.map(|(limit, _)| limit);
         app.usage.arrive(limit);
         self.usage.arrive(limit);
-        if let Some((limit, retry_after)) = refusal {
+        if let Some((limit, mut retry_after)) = refusal {
             self.calls.update(visit.number, |call| call.refused = Some(limit));
+            if self.profile.slow_refusals && limit == Limit::ExecutionTime {
+                let delay = Duration::from_millis(self.rng.u64(SLOW_REFUSAL_MS));
+                *now += delay;
+                retry_after = retry_after.saturating_sub(delay.as_secs());
+            }
             return Err(wire::throttle(limit, retry_after, &self.profile).into());
         }
         let (steps, overhead) = match call.parts.is_empty() {
-            true => (std::slice::from_ref(call), Duration::ZERO),
+            true => (std::slice::from_ref(&*call), Duration::ZERO),
             false => (&call.parts[..], BATCH_OVERHEAD),
         };
         let costs = steps.iter().map(&self.cost);

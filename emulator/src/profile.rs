@@ -36,6 +36,10 @@ pub struct Profile {
     pub penalty: bool,
     /// Whether the time queued for a slot is charged as execution time.
     pub charge_queue: bool,
+    /// Whether a refusal for execution time takes 28 to 75 s to come back, as in one of two live
+    /// captures. It is decided on arrival and takes no slot, and its `Retry-After` is what is left of
+    /// the wait when it leaves. Those are assumptions.
+    pub slow_refusals: bool,
     /// How truthful the `x-ms-ratelimit-*` headers are.
     pub headers: BudgetHeaders,
 }
@@ -54,6 +58,7 @@ impl Profile {
             rtt: Duration::from_millis(45),
             penalty: false,
             charge_queue: false,
+            slow_refusals: false,
             headers: BudgetHeaders::Exact,
         }
     }

@@ -120,7 +120,10 @@ impl Emulator {
         let admitted = self.world().admit(visit);
         let (app, mut booking) = match admitted {
             Ok(admitted) => admitted,
-            Err(response) => return *response,
+            Err(response) => {
+                reach(visit.now).await;
+                return *response;
+            }
         };
         let ready = match visit.batch.take() {
             Some(Ok(batch)) => Some(batch.run(self, visit, app, &mut booking).await),

@@ -4,14 +4,13 @@
 //! out not to have run can go back to their places.
 
 use super::{
-    CallId, EntryId, RequestOptions, State,
+    CallId, EntryId, Limits, RequestOptions, State,
     entry::{EntryKey, Stage},
     lanes::LaneKey,
 };
 use crate::{Priority, WaitLimit, send_watch::SendWatch};
 use http::Extensions;
 use std::{any::Any, mem, sync::Arc, time::Duration};
-use tokio::time::Instant;
 
 /// How far down a lane to look for members, since this runs under the lock.
 const MAX_LOOKAHEAD: usize = 2048;
@@ -35,8 +34,7 @@ pub(crate) struct BatchMember {
     pub(crate) request: Arc<dyn Batchable>,
     pub(crate) entry: EntryId,
     pub(crate) call: CallId,
-    pub(crate) wait_limit: WaitLimit,
-    pub(crate) deadline: Option<Instant>,
+    pub(crate) limits: Limits,
     pub(crate) waited: Duration,
     pub(crate) send_watch: Option<SendWatch>,
 }
@@ -65,7 +63,7 @@ impl State {
         (options.parts, options.priority) = (parts, priority);
         options.pinned.clone_from(&entry.options.pinned);
         // With no time to wait, a batch that loses its slot lets its members go back.
-        options.wait_limit = WaitLimit::Total(Duration::ZERO);
+        options.limits.wait_limit = WaitLimit::Total(Duration::ZERO);
         let batch = self.add_entry(queue, options);
         let mut stage = mem::replace(&mut self.entries[key].stage, Stage::Parked);
         if let Stage::Admitted(slot, _) = &mut stage {
@@ -79,7 +77,7 @@ impl State {
     fn join_batch(&mut self, key: EntryKey) -> Option<BatchMember> {
         self.leave_lane(key);
         let entry = &mut self.entries[key];
-        let is_late = entry.options.deadline.is_some_and(|at| at <= self.cx.now);
+        let is_late = entry.options.limits.deadline.is_some_and(|at| at <= self.cx.now);
         if is_late || entry.options.send_watch.as_ref().is_some_and(|watch| !watch.try_send()) {
             self.wake(key);
             return None;
@@ -89,8 +87,7 @@ impl State {
             request: entry.options.batchable.clone()?,
             entry: EntryId { key, arrival: entry.arrival },
             call: entry.call(),
-            wait_limit: entry.options.wait_limit,
-            deadline: entry.options.deadline,
+            limits: entry.options.limits,
             waited: self.cx.now - entry.entered,
             send_watch: entry.options.send_watch.clone(),
         })

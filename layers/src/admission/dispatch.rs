@@ -9,6 +9,7 @@ use super::{
 use crate::{Error, ErrorKind};
 use smallvec::SmallVec;
 use std::{
+    ops::ControlFlow,
     panic::{AssertUnwindSafe, catch_unwind},
     thread,
 };
@@ -56,21 +57,29 @@ impl State {
 
     /// Admits waiting requests until none can be. Queues take turns.
     pub(crate) fn dispatch(&mut self) {
-        let mut unserved = 0;
+        let (mut unserved, mut last) = (0, None);
         while unserved < self.turns.len() && !self.cx.is_shut_down {
             let queue = self.turns[0];
             if self.turns.len() > 1 {
                 self.turns.rotate_left(1);
             }
-            unserved = if self.serve_one(queue) { 0 } else { unserved + 1 };
+            unserved = if self.serve_one(queue, &mut last) { 0 } else { unserved + 1 };
         }
     }
 
-    fn serve_one(&mut self, queue: QueueKey) -> bool {
+    /// `last` is the lane that was last served, and the identities that were open to it. An admission
+    /// opens no gate, so only those need another look.
+    fn serve_one(&mut self, queue: QueueKey, last: &mut Option<(QueueKey, LaneKey, Open)>) -> bool {
         for key in self.queues[queue].lanes.heads() {
             let Stage::Waiting(lane, place) = &self.entries[key].stage else { continue };
             let (lane, place) = (lane.clone(), *place);
-            let open = self.find_open(queue, &lane);
+            let open = match last.take_if(|last| last.0 == queue && last.1 == lane) {
+                Some((.., mut open)) => {
+                    open.retain(|id| self.is_open(queue, &lane, *id));
+                    open
+                }
+                None => self.find_open(queue, &lane),
+            };
             if open.is_empty() {
                 continue;
             }
@@ -78,6 +87,7 @@ impl State {
                 self.queues[queue].lanes.note_served(lane.priority, place);
                 self.admit_by_strategy(key, &open);
             }
+            *last = Some((queue, lane, open));
             return true;
         }
         false
@@ -147,8 +157,10 @@ impl State {
 
     /// Stops at the first obstacle, and sets the alarm if time will remove it.
     fn is_open(&mut self, queue: QueueKey, lane: &LaneKey, id: IdentityId) -> bool {
-        let obstacle = self.obstacles(queue, lane, id).next();
-        let Some(Closed { severity, recheck, .. }) = obstacle else { return true };
+        let first = self.visit_obstacles(queue, lane, id, |closed| {
+            ControlFlow::Break((closed.severity, closed.recheck))
+        });
+        let ControlFlow::Break((severity, recheck)) = first else { return true };
         match recheck {
             Some(at) if self.cx.now < at => self.cx.wake_at(at),
             // A gate that is still closed at the time that it gave must not make the pool spin.
@@ -161,30 +173,47 @@ impl State {
         false
     }
 
-    /// What keeps an identity from serving a lane. Each gate is checked when its item is taken.
-    pub(super) fn obstacles(
+    /// All that keeps an identity from serving a lane, as one obstacle.
+    pub(super) fn obstacle(&mut self, queue: QueueKey, lane: &LaneKey, id: IdentityId) -> Option<Closed> {
+        let mut all: Option<Closed> = None;
+        let _ = self.visit_obstacles::<()>(queue, lane, id, |&closed| {
+            all = Some(all.map_or(closed, |all| all.and(closed)));
+            ControlFlow::Continue(())
+        });
+        all
+    }
+
+    /// Shows `visit` each obstacle. No gate is checked once it has stopped.
+    #[inline]
+    fn visit_obstacles<B>(
         &mut self,
         queue: QueueKey,
         lane: &LaneKey,
         id: IdentityId,
-    ) -> impl Iterator<Item = Closed> {
+        mut visit: impl FnMut(&Closed) -> ControlFlow<B>,
+    ) -> ControlFlow<B> {
         let Self { queues, identities, gates, cx, .. } = self;
-        let queue = &queues[queue];
-        let out_of_service = identities.check_in_service(id, cx.now).err();
+        let (queue, service) = (&queues[queue], identities.check_in_service(id, cx.now));
         let identity = &mut identities[id];
-        let pause = identity.check_pause(queue.settings.pause_cap, cx.now).err();
+        if let Err(closed) = &service {
+            visit(closed)?;
+        }
+        if let Err(closed) = &identity.check_pause(queue.settings.pause_cap, cx.now) {
+            visit(closed)?;
+        }
         // Checking the gates of an identity that is out of service would sign it in.
-        let keys = if out_of_service.is_some() { &[][..] } else { &queue.gates };
-        let closed_gates =
-            keys.iter().filter(|key| !lane.skipped.contains(key)).filter_map(|&key| {
-                let closed = gates[key].gate.check(identity, lane.priority, cx).err()?;
+        let keys = if service.is_ok() { &queue.gates[..] } else { &[] };
+        for &key in keys.iter().filter(|key| !lane.skipped.contains(key)) {
+            let held = &mut gates[key];
+            if let Err(closed) = &held.gate.check(identity, lane.priority, cx) {
                 if matches!(closed.severity, Severity::Held | Severity::OverBudget) {
-                    let held_until = &mut gates[key].held_until[lane.priority as usize];
+                    let held_until = &mut held.held_until[lane.priority as usize];
                     *held_until = closed.not_before.or(*held_until);
                 }
-                Some(closed)
-            });
-        out_of_service.into_iter().chain(pause).chain(closed_gates)
+                visit(closed)?;
+            }
+        }
+        ControlFlow::Continue(())
     }
 
     fn admit_by_strategy(&mut self, key: EntryKey, open: &[IdentityId]) {

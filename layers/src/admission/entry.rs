@@ -39,15 +39,21 @@ pub(crate) struct Replay {
     pub(crate) avoid: Option<SmolStr>,
 }
 
-/// What a request asks of admission, with the defaults of its queue filled in.
-pub(crate) struct RequestOptions {
-    pub(crate) priority: Priority,
+/// How long a request may wait and run.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
     pub(crate) wait_limit: WaitLimit,
     pub(crate) deadline: Option<Instant>,
     pub(crate) attempt_timeout: Duration,
     /// The longest that the response body may stand still.
     pub(crate) idle_timeout: Duration,
     pub(crate) is_caller_driven: bool,
+}
+
+/// What a request asks of admission, with the defaults of its queue filled in.
+pub(crate) struct RequestOptions {
+    pub(crate) priority: Priority,
+    pub(crate) limits: Limits,
     pub(super) fairness: Option<FairnessKey>,
     pub(super) pinned: Option<SmolStr>,
     pub(super) lease: Option<Lease>,
@@ -76,13 +82,10 @@ impl RequestOptions {
             deadline = Some(after(since, wait_limit.duration().saturating_add(for_reply)));
             idle_timeout = idle_timeout.min(for_reply);
         }
+        let is_caller_driven = extensions.get::<CallerDriven>().is_some();
         Box::new(Self {
             priority,
-            wait_limit,
-            deadline,
-            attempt_timeout,
-            idle_timeout,
-            is_caller_driven: extensions.get::<CallerDriven>().is_some(),
+            limits: Limits { wait_limit, deadline, attempt_timeout, idle_timeout, is_caller_driven },
             fairness: extensions.get().copied(),
             pinned: extensions.get::<Pinned>().map(|pinned| pinned.0.clone()),
             lease: extensions.get().cloned(),
@@ -164,7 +167,8 @@ impl Entry {
     }
 
     pub(super) fn wait_terms(&self) -> WaitTerms {
-        let RequestOptions { replay, wait_limit, deadline, .. } = &*self.options;
+        let RequestOptions { replay, limits: Limits { wait_limit, deadline, .. }, .. } =
+            &*self.options;
         let (expires, stall_timeout) = match *wait_limit {
             WaitLimit::Total(limit) => {
                 let waited = replay.as_ref().map_or(Duration::ZERO, |replay| replay.waited);

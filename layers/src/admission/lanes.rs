@@ -120,6 +120,9 @@ impl Lanes {
 
     /// The first request of each lane, in the order in which to serve them.
     pub(super) fn heads(&self) -> SmallVec<[EntryKey; 4]> {
+        if let [only] = &self.lanes[..] {
+            return SmallVec::from_slice(only.entries().next().as_slice());
+        }
         let mut lanes: SmallVec<[&Lane; 4]> = self.lanes.iter().collect();
         lanes.sort_unstable_by_key(|lane| {
             let is_starved = self.classes[lane.key.priority as usize].passed_over >= MAX_PASSES;

@@ -95,7 +95,7 @@ impl State {
                     Some(at) if at <= self.cx.now => self.expire(key),
                     expires => break AdmissionStatus::Waiting { expires },
                 },
-                Stage::InBatch => match entry.options.deadline {
+                Stage::InBatch => match entry.options.limits.deadline {
                     Some(at) if at <= self.cx.now => {
                         return AdmissionStatus::Refused(Error::past_deadline(Delivery::Unknown));
                     }
@@ -153,7 +153,7 @@ impl State {
         waker: &Waker,
     ) -> Option<AdmissionStatus> {
         set_if_changed(&mut self.offers.lapses, 0);
-        if self.entries[key].options.deadline.is_some_and(|at| at <= self.cx.now) {
+        if self.entries[key].options.limits.deadline.is_some_and(|at| at <= self.cx.now) {
             return self.refuse_offer(key);
         }
         let grant = match self.confirm(key, request, waker) {
@@ -174,13 +174,13 @@ impl State {
         let Stage::Admitted(Slot { attempt, gates }, phase) = &mut entry.stage else { return None };
         (*phase, attempt.admitted) = (Phase::Sent, self.cx.now);
         let identity = &mut self.identities[attempt.identity];
-        if entry.options.attempt_timeout > self.queues[entry.queue].settings.attempt_timeout {
-            let due = after(self.cx.now, entry.options.attempt_timeout);
+        if entry.options.limits.attempt_timeout > self.queues[entry.queue].settings.attempt_timeout {
+            let due = after(self.cx.now, entry.options.limits.attempt_timeout);
             identity.long_call_due = identity.long_call_due.max(Some(due));
         }
         let (passed, skipped) = (GateSet::from_slice(gates), GateSet::from_slice(&entry.skipped));
         let admission = Admission { identity: identity.name.clone(), passed, skipped, grant };
-        if entry.options.is_caller_driven {
+        if entry.options.limits.is_caller_driven {
             self.set_slot_timer(key, Some(POLL_CHECK_PERIOD));
         }
         Some(AdmissionStatus::Admitted(admission))
@@ -330,7 +330,7 @@ impl State {
         }
 
         entry.is_orphan = outcome.slot_use != SlotUse::Draining;
-        let (idle_timeout, phase) = (entry.options.idle_timeout, entry.phase());
+        let (idle_timeout, phase) = (entry.options.limits.idle_timeout, entry.phase());
         if phase == Some(Phase::Sent) {
             self.publish(key, &outcome);
         } else {
@@ -360,7 +360,7 @@ impl State {
     /// The response body has moved, so its slot is kept for another idle timeout.
     pub(crate) fn renew_drain(&mut self, id: EntryId) {
         if let Some(key) = self.key_of(id) {
-            self.keep_slot(key, SlotUse::Draining, self.entries[key].options.idle_timeout);
+            self.keep_slot(key, SlotUse::Draining, self.entries[key].options.limits.idle_timeout);
         }
     }
 

@@ -3,12 +3,11 @@
 
 use super::{GateContext, State};
 use crate::transport::BoxFuture;
-use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use std::{
     mem,
     pin::pin,
-    sync::{Arc, Weak},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
     task::{Wake, Waker},
 };
 use tokio::{
@@ -20,6 +19,7 @@ use tokio::{
 /// Laid out so that the lock and what every request writes share few cache lines.
 #[repr(C, align(128))]
 pub(crate) struct Shared {
+    /// The standard lock spins before it sleeps, which suits sections as short as these.
     locked: Mutex<Locked>,
     changed: Notify,
     alarm_moved: watch::Sender<()>,
@@ -64,7 +64,7 @@ impl Shared {
     #[inline]
     pub(crate) fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
         let now = Instant::now();
-        let mut locked = self.locked.lock();
+        let mut locked = self.lock();
         locked.state.advance(now);
         let result = f(&mut locked.state);
         let has_no_timer = locked.timers.is_empty();
@@ -91,6 +91,10 @@ impl Shared {
                 None => changed.await,
             }
         }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Locked> {
+        self.locked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[cold]
@@ -177,7 +181,7 @@ impl Timer {
     fn next_alarm(&mut self) -> Option<Instant> {
         let pool = self.pool.upgrade()?;
         pool.with(|_| ());
-        let mut locked = pool.locked.lock();
+        let mut locked = pool.lock();
         let alarm = locked.state.cx.alarm();
         if alarm.is_none() {
             locked.timers.retain(|runtime| runtime.id() != self.runtime);
@@ -192,7 +196,7 @@ impl Timer {
 impl Drop for Timer {
     fn drop(&mut self) {
         let Some(pool) = self.pool.upgrade() else { return };
-        let mut locked = pool.locked.lock();
+        let mut locked = pool.lock();
         locked.timers.retain(|runtime| runtime.id() != self.runtime);
         let wakers: Vec<Waker> = locked.state.wakers().cloned().collect();
         drop(locked);

@@ -38,7 +38,7 @@ pub use {
 pub(crate) use {
     attempt::{CallId, Serial, SlotUse},
     coalesce::{BatchMember, Batchable, FormedBatch, Waiting},
-    entry::{EntryId, Replay, RequestOptions},
+    entry::{EntryId, Limits, Replay, RequestOptions},
     identities::{Identities, PerIdentity},
     identity::Identity,
     latency::DEFAULT_RUN_ON,

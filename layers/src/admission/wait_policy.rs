@@ -239,7 +239,7 @@ impl State {
             if self.identities[id].is_retired() {
                 continue;
             }
-            let own = self.obstacles(queue, lane, id).reduce(Closed::and);
+            let own = self.obstacle(queue, lane, id);
             let own = own.unwrap_or(Closed::new(Severity::Full, "other requests are ahead of it"));
             let best = *outlook.closed.insert(outlook.closed.map_or(own, |best| best.or(own)));
             let identity = &self.identities[id];
@@ -265,7 +265,7 @@ impl State {
         let queue = self.entries[key].queue;
         let nearest = (self.identities.ids().filter(|&id| lane.route.allows(id)))
             .filter_map(|id| {
-                let closed = self.obstacles(queue, lane, id).reduce(Closed::and)?;
+                let closed = self.obstacle(queue, lane, id)?;
                 let rank = (closed.severity, closed.not_before, self.identities[id].in_flight);
                 closed.may_fail_open.then_some((rank, id))
             })

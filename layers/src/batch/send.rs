@@ -239,8 +239,8 @@ impl Ended {
             receipt.retry_context = Some(Arc::new(RetryContext {
                 pool: self.pool.clone(),
                 call: member.entry.call,
-                wait_limit: member.entry.wait_limit,
-                deadline: member.entry.deadline,
+                wait_limit: member.entry.limits.wait_limit,
+                deadline: member.entry.limits.deadline,
                 is_unproven: false,
                 is_lost_with_batch: is_lost && may_replay(),
             }));

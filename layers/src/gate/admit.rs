@@ -47,10 +47,10 @@ where
     let reserved = request.extensions().get().and_then(|slot: &ReservedSlot| slot.take(&queue));
     if reserved.is_some() {
         // A batch has a task of its own already, and its members keep their own deadlines.
-        (options.is_caller_driven, options.deadline) = (true, None);
+        (options.limits.is_caller_driven, options.limits.deadline) = (true, None);
     }
     let mut call =
-        Call::new(reserved.unwrap_or(EntryGuard { queue, id: None }), &request, &options);
+        Call::new(reserved.unwrap_or(EntryGuard { queue, id: None }), &request, options.limits);
     if request.extensions().get::<Ticket>().is_some() {
         return Err(call.refused(Error::misconfigured(ADMITTED_TWICE)));
     }

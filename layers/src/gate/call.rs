@@ -3,7 +3,7 @@
 use super::handles::EntryGuard;
 use crate::{
     Body, Deadline, Delivery, Error, ErrorKind, HoldSlot, Pool, ReadBody, Receipt, WaitLimit,
-    admission::{AttemptOutcome, CallId, EntryId, EntrySummary, RequestOptions, SlotUse},
+    admission::{AttemptOutcome, CallId, EntryId, EntrySummary, Limits, SlotUse},
     classify::{self, Classified, Classify, StackClassifier},
     multipart::ReadParts,
     observe::{Observation, Observer},
@@ -12,7 +12,7 @@ use crate::{
 use http::{Request, Response};
 use http_body::Body as _;
 use smol_str::SmolStr;
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 use tokio::{sync::oneshot, time::Instant};
 
 pub(super) type Outcome = Result<Response<Body>, Error>;
@@ -27,15 +27,6 @@ pub(super) struct Call {
     pub(super) reads_body: bool,
     holds_slot: bool,
     observer: Option<Observer>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Limits {
-    wait_limit: WaitLimit,
-    pub(super) deadline: Option<Instant>,
-    pub(super) attempt_timeout: Duration,
-    pub(super) idle_timeout: Duration,
-    pub(super) is_caller_driven: bool,
 }
 
 /// What the retry layer needs to know of an attempt that was not answered. It is in the [`Receipt`].
@@ -58,33 +49,15 @@ impl RetryContext {
 }
 
 impl Call {
-    pub(super) fn new<B>(
-        guard: EntryGuard,
-        request: &Request<B>,
-        options: &RequestOptions,
-    ) -> Self {
+    pub(super) fn new<B>(guard: EntryGuard, request: &Request<B>, limits: Limits) -> Self {
         let extensions = request.extensions();
         let observer = extensions.get::<Observer>().cloned();
         if let Some(observer) = &observer {
             observer.0.entering(&guard.queue.pool);
         }
         let of_retry_layer = || extensions.get().map(|StackClassifier(own)| own.clone());
-        let &RequestOptions {
-            wait_limit,
-            deadline,
-            attempt_timeout,
-            idle_timeout,
-            is_caller_driven,
-            ..
-        } = options;
         Self {
-            limits: Limits {
-                wait_limit,
-                deadline,
-                attempt_timeout,
-                idle_timeout,
-                is_caller_driven,
-            },
+            limits,
             classifier: guard.queue.settings.classifier.clone().or_else(of_retry_layer),
             body_deadline: extensions.get().map(Deadline::instant),
             reads_parts: extensions.get::<ReadParts>().is_some(),

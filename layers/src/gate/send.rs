@@ -5,12 +5,12 @@
 
 use super::{
     Ticket,
-    call::{Call, Limits, Outcome},
+    call::{Call, Outcome},
     handles::QueueHandle,
 };
 use crate::{
     Body, Delivery, Error, ErrorKind,
-    admission::EntryId,
+    admission::{EntryId, Limits},
     classify::{self, Classified},
     clock::{Alarm, after},
     handle::Handle,

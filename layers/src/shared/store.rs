@@ -89,6 +89,7 @@ impl FromStr for Scope {
 pub struct MemoryStore {
     records: Arc<Mutex<BTreeMap<Scope, Vec<u8>>>>,
     started: (Instant, SystemTime),
+    latency: Duration,
 }
 
 impl MemoryStore {
@@ -97,7 +98,19 @@ impl MemoryStore {
         // On a whole second, so that a run in virtual time rounds the same way each time.
         let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let started = (Instant::now(), SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
-        Self { records: Arc::default(), started }
+        Self { records: Arc::default(), started, latency: Duration::ZERO }
+    }
+
+    /// Makes each change through this clone take this long, half of it each way, as over a network.
+    #[must_use]
+    pub fn latency(self, latency: Duration) -> Self {
+        Self { latency, ..self }
+    }
+
+    async fn travel(&self) {
+        if !self.latency.is_zero() {
+            tokio::time::sleep(self.latency / 2).await;
+        }
     }
 }
 
@@ -110,10 +123,14 @@ impl Default for MemoryStore {
 impl Store for MemoryStore {
     fn update(&self, scope: Scope, mut change: Change) -> StoreFuture<'_, ()> {
         Box::pin(async move {
-            let mut records = self.records.lock();
-            let now = self.started.1 + self.started.0.elapsed();
-            let new = change(records.get(&scope).map(Vec::as_slice), now);
-            records.extend(new.map(|record| (scope, record)));
+            self.travel().await;
+            {
+                let mut records = self.records.lock();
+                let now = self.started.1 + self.started.0.elapsed();
+                let new = change(records.get(&scope).map(Vec::as_slice), now);
+                records.extend(new.map(|record| (scope, record)));
+            }
+            self.travel().await;
             Ok(())
         })
     }
