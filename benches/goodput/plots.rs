@@ -15,7 +15,8 @@ const POLICIES: [Policy; 5] =
 pub(crate) fn write(folder: &Path) -> Result<(), BoxError> {
     let names = POLICIES.map(Policy::name);
     figure(&folder.join("throughput.svg"), &names, |number, panel| {
-        let (cell, reports) = run_all(["sandbox/burst", "harsh/reports", "production/bulk"][number]);
+        let (cell, reports) =
+            run_all(["sandbox/burst", "harsh/reports", "production/bulk"][number]);
         let [.., ours] = &reports;
         let until = 2.5 * ours.successes.last().unwrap();
         let done_by = |report: &Report| {

@@ -83,7 +83,8 @@ pub(crate) fn run(cell: &Cell, policy: Policy) -> Report {
     };
     let mut reports = Vec::new();
     for rules in variants {
-        let calls = if rules.is_some() { cell.as_ready_made_calls() } else { vec![(cell.clone(), 1.0)] };
+        let calls =
+            if rules.is_some() { cell.as_ready_made_calls() } else { vec![(cell.clone(), 1.0)] };
         for (cell, rows) in calls {
             let report = support::in_virtual_time(cell.seed, simulate(&cell, policy, rules));
             reports.push(Report { calls_per_s: report.calls_per_s * rows, ..report });

@@ -72,7 +72,8 @@ fn main() -> Result<(), BoxError> {
     let mixes: Vec<_> = (options.first..options.first + options.count).map(Mix::random).collect();
     let score = |mix: &Mix| {
         let alone = run(mix, Stack::Ours, &[]).total_done();
-        let scores = stacks.iter().map(|&(_, stack)| Score::of(&run(mix, stack, &mix.light), alone));
+        let scores =
+            stacks.iter().map(|&(_, stack)| Score::of(&run(mix, stack, &mix.light), alone));
         scores.collect::<Vec<_>>()
     };
     let mut totals = vec![(0, f64::INFINITY); stacks.len()];
@@ -93,7 +94,9 @@ fn main() -> Result<(), BoxError> {
     });
     for ((name, _), (held, worst)) in stacks.iter().zip(totals).filter(|_| !options.json) {
         let (count, worst) = (mixes.len(), 100.0 * worst);
-        println!("{name}: {held} of {count} hold; the worst share is {worst:.0}% (emulator figures)");
+        println!(
+            "{name}: {held} of {count} hold; the worst share is {worst:.0}% (emulator figures)"
+        );
     }
     Ok(())
 }

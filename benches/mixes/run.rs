@@ -68,7 +68,8 @@ pub(crate) fn run(mix: &Mix, stack: Stack, light: &[Light]) -> Report {
     support::in_virtual_time(mix.seed, async {
         let (emulator, users) = support::environment(&mix.profile, mix.identities, mix.seed).await;
         let heavy = mix.heavy;
-        emulator.set_cost(move |call| support::side_cost(call).unwrap_or_else(|| cost(heavy, call)));
+        emulator
+            .set_cost(move |call| support::side_cost(call).unwrap_or_else(|| cost(heavy, call)));
         let (builder, store) = (|| support::ours(&emulator, &users), MemoryStore::new());
         let worker = || builder().shared_budget(SharedBudget::new(store.clone())).build().unwrap();
         let twice = |client: Dataverse| (client.clone(), client);
@@ -78,7 +79,8 @@ pub(crate) fn run(mix: &Mix, stack: Stack, light: &[Light]) -> Report {
             Stack::Fixed(limit) => twice(builder().concurrency(limit).build().unwrap()),
         };
 
-        let (started, done) = (Instant::now(), RefCell::new(vec![0; LENGTH.as_secs() as usize + 1]));
+        let (started, done) =
+            (Instant::now(), RefCell::new(vec![0; LENGTH.as_secs() as usize + 1]));
         let heavy = timeout_at(started + LENGTH, async {
             sleep_until(started + HEAD_START).await;
             let count = || done.borrow_mut()[started.elapsed().as_secs() as usize] += 1;

@@ -66,7 +66,8 @@ pub(crate) fn read_costing(service: Duration) -> Request<String> {
 /// The cost of a call that is not part of the main load.
 pub(crate) fn side_cost(call: &Call) -> Option<Cost> {
     let costing = |micros: &str| Duration::from_micros(micros.parse().unwrap());
-    let own = call.header(COST_HEADER).map(|micros| Cost { service: costing(micros), charged: 1.0 });
+    let own =
+        call.header(COST_HEADER).map(|micros| Cost { service: costing(micros), charged: 1.0 });
     own.or(call.uri.path().ends_with("WhoAmI").then_some(Cost::LOOKUP))
 }
 

@@ -179,3 +179,20 @@ async fn a_seed_repeats_exactly() {
     assert_eq!(run(1).await, run(1).await);
     assert_ne!(run(1).await, run(2).await);
 }
+
+#[tokio::test(start_paused = true)]
+async fn only_a_refusal_for_execution_time_can_be_slow() {
+    let slow = Profile { slow_refusals: true, ..Profile::sandbox() };
+    for (profile, seconds) in [
+        (Profile { execution_time: Duration::from_millis(1), ..slow.clone() }, 28..=75),
+        (Profile { requests: 1, ..slow }, 0..=0),
+    ] {
+        let (emulator, users) = setup(profile, 1, 1, Cost::WRITE);
+        call(&emulator, &users[0].token()).await;
+        let started = Instant::now();
+        let refusal = call(&emulator, &users[0].token()).await;
+        let took = started.elapsed().as_secs();
+        assert!(seconds.contains(&took), "{took}");
+        assert_eq!((refusal.status.as_u16(), took + retry_after(&refusal)), (429, 300));
+    }
+}

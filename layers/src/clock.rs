@@ -24,11 +24,6 @@ pub(crate) fn bring_forward(deadline: &mut Option<Instant>, at: Instant) -> bool
     is_sooner
 }
 
-/// Takes a latency, in seconds, into a moving average over about the last eight.
-pub(crate) fn smooth(average: &mut Option<f64>, latency: f64) {
-    *average = Some(average.map_or(latency, |mean| mean + (latency - mean) / 8.0));
-}
-
 /// A timer that costs nothing until a future has to wait.
 #[derive(Debug, Default)]
 pub(crate) struct Alarm(Option<Pin<Box<Sleep>>>);

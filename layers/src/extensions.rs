@@ -31,6 +31,20 @@ impl Priority {
     pub(crate) const ALL: [Self; 3] = [Self::Interactive, Self::Normal, Self::Background];
 }
 
+/// Says that no more requests like this one are to be expected, as for a warm-up or a query that
+/// prepares an import.
+///
+/// Any other request has less urgent work leave room for its [`Priority`] for three hours.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Incidental;
+
+/// How much work a request is, beside the others of its job. A request without one weighs 1.
+///
+/// [`Auto`](crate::limit::Auto) compares latencies for each unit of weight. Set it on calls whose size
+/// changes over time, so that larger ones are not taken for a queue at the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Weight(pub u16);
+
 /// Names the tenant or job that a request belongs to. Within one [`Priority`], keys take turns,
 /// however many requests each has waiting. Requests without a key count as one key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -83,8 +83,8 @@ pub use {
     environment::Environment,
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, OnAdmit, Operation, Pinned,
-        Priority, ReadBody, WaitLimit,
+        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, Incidental, OnAdmit,
+        Operation, Pinned, Priority, ReadBody, WaitLimit, Weight,
     },
     gate::{GateFuture, Ticket},
     lease::Lease,

@@ -8,7 +8,7 @@ use std::{
 };
 use tokio::time::Instant;
 
-const MAX_BYTES: usize = 24 * 1024 * 1024;
+const MAX_BYTES: usize = 64 * 1024 * 1024;
 const MAX_BYTES_A_CALL: usize = 2 * 1024 * 1024;
 
 #[derive(Default)]

@@ -47,6 +47,7 @@
 //! ```
 
 mod backlog;
+mod call_size;
 mod compare;
 mod entry;
 mod failure;

@@ -1,5 +1,6 @@
 //! What a job has learned about its calls: how large to make them, and of which kind.
 
+use super::call_size::CallSize;
 use crate::{api::Error, batch::multipart::MOST_OPERATIONS};
 use std::time::Duration;
 
@@ -13,14 +14,18 @@ const TOO_MANY_BAD: f64 = 0.7;
 const MEMORY: f64 = 2000.0;
 
 pub(super) struct Pace {
-    pub(super) together: Size,
-    pub(super) singly: Size,
+    pub(super) together: CallSize,
+    pub(super) singly: CallSize,
     pub(super) has_multiple: bool,
     /// Whether the latest rows could go in a `*Multiple` message.
     pub(super) rows_suit_multiple: bool,
     /// A bad row does not fail the others in its call.
     is_forgiving: bool,
+    /// Of the latest rows.
     bad_share: f64,
+    /// Of the whole job.
+    rows_ended: u64,
+    rows_refused: u64,
     /// Rows to create have been found to exist, so an earlier run has been here.
     pub(super) is_resuming: bool,
     /// The longest of the recent calls.
@@ -28,26 +33,18 @@ pub(super) struct Pace {
     pub(super) stopped_by: Option<Error>,
 }
 
-/// The number of rows in one kind of call.
-pub(super) struct Size {
-    rows: f64,
-    most: f64,
-    target: f64,
-    seconds_per_row: Option<f64>,
-}
-
 impl Pace {
-    pub(super) fn new(call_time: Duration, has_multiple: bool, is_elastic: bool) -> Self {
-        let target = call_time.as_secs_f64();
-        let size = |rows: f64, most| Size { rows, most, target, seconds_per_row: None };
+    pub(super) fn new(call_time: Option<Duration>, has_multiple: bool, is_elastic: bool) -> Self {
         Self {
             // Microsoft's advice for each kind of table.
-            together: size(100.0, if is_elastic { 100.0 } else { 1000.0 }),
-            singly: size(50.0, MOST_OPERATIONS as f64),
+            together: CallSize::new(100, if is_elastic { 100 } else { 1000 }, call_time),
+            singly: CallSize::new(50, MOST_OPERATIONS, call_time),
             has_multiple,
             rows_suit_multiple: true,
             is_forgiving: is_elastic,
             bad_share: 0.0,
+            rows_ended: 0,
+            rows_refused: 0,
             is_resuming: false,
             longest_call: Duration::ZERO,
             stopped_by: None,
@@ -73,39 +70,23 @@ impl Pace {
 
     pub(super) fn row_ended(&mut self, was_refused: bool) {
         self.bad_share += (f64::from(was_refused) - self.bad_share) / MEMORY;
+        self.rows_ended += 1;
+        self.rows_refused += u64::from(was_refused);
     }
 
-    pub(super) fn call_ended(&mut self, took: Duration) {
+    pub(super) fn message_ended(&mut self, rows: usize, took: Duration, waited: Duration) {
+        let bad_share = self.rows_refused as f64 / self.rows_ended.max(1) as f64;
+        self.together.took(rows, took, waited, bad_share);
+        self.call_ended(took);
+    }
+
+    /// A bad row in a batch fails no other.
+    pub(super) fn batch_ended(&mut self, rows: usize, took: Duration, waited: Duration) {
+        self.singly.took(rows, took, waited, 0.0);
+        self.call_ended(took);
+    }
+
+    fn call_ended(&mut self, took: Duration) {
         self.longest_call = self.longest_call.mul_f64(0.99).max(took);
-    }
-}
-
-impl Size {
-    pub(super) fn rows(&self) -> usize {
-        self.rows as usize
-    }
-
-    /// It shrinks only when calls are well over the target. If it did so whenever the server
-    /// queued, the concurrency limit would never see the queue.
-    pub(super) fn took(&mut self, rows: usize, time: Duration) {
-        let (rows, seconds) = (rows as f64, time.as_secs_f64());
-        if rows < self.rows / 2.0 && seconds < self.target {
-            return;
-        }
-        let mean =
-            self.seconds_per_row.map_or(seconds / rows, |old| old + (seconds / rows - old) / 8.0);
-        self.seconds_per_row = Some(mean);
-        let wanted = self.target / mean.max(1e-9);
-        if wanted > 1.1 * self.rows {
-            self.rows = wanted.min(2.0 * rows).max(self.rows).min(self.most);
-        } else if wanted < 0.6 * self.rows {
-            self.rows = wanted.max(1.0);
-        }
-    }
-
-    /// A call of this many rows timed out, or was too large.
-    pub(super) fn overran(&mut self, rows: usize) {
-        self.rows = self.rows.min(rows as f64 / 2.0).max(1.0);
-        self.seconds_per_row = Some(self.target / self.rows);
     }
 }

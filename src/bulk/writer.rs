@@ -30,7 +30,7 @@ pub struct BulkWriter {
     replaces: bool,
     job_id: Option<String>,
     partition: (u64, u64),
-    call_time: Duration,
+    call_time: Option<Duration>,
     max_failures: usize,
     options: Options,
 }
@@ -47,7 +47,7 @@ impl Client {
             replaces: false,
             job_id: None,
             partition: (0, 1),
-            call_time: Duration::from_secs(5),
+            call_time: None,
             max_failures: 500,
             options,
         }
@@ -75,9 +75,10 @@ impl BulkWriter {
         Self { partition: (worker, workers), ..self }
     }
 
-    /// How long one call should take. The default is 5 seconds.
+    /// How long one call should take. By default that is 5 seconds, and up to 20 in a job that is long
+    /// enough to run out of execution time.
     pub fn call_time(self, time: Duration) -> Self {
-        Self { call_time: time, ..self }
+        Self { call_time: Some(time), ..self }
     }
 
     /// Stops the job when more than this many of the last 1,000 rows were rejected or unknown. The

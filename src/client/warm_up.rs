@@ -1,5 +1,5 @@
 use super::Dataverse;
-use crate::{Body, Operation, Pinned, ReadBody, Receipt, WaitLimit, api::WhoAmI};
+use crate::{Body, Incidental, Operation, Pinned, ReadBody, Receipt, WaitLimit, api::WhoAmI};
 use futures_util::{StreamExt, future::join_all, stream};
 use http::Request;
 use std::{fmt, sync::Arc, time::Duration};
@@ -74,6 +74,7 @@ impl Dataverse {
             .extension(Pinned::to(name.clone()))
             .extension(WaitLimit::Total(PATIENCE))
             .extension(Operation::new("warm_up"))
+            .extension(Incidental)
             .extension(ReadBody)
             .body(Body::empty())?;
         let started = Instant::now();

@@ -8,6 +8,7 @@ mod credentials;
 mod environment;
 mod explicit_batch;
 mod links;
+mod mixed;
 mod proxy;
 mod reqwest_adapter;
 mod sockets;

@@ -5,6 +5,7 @@ mod outages;
 mod redis_server;
 mod rules;
 mod site;
+mod sizing;
 mod slots;
 mod stores;
 

@@ -162,7 +162,7 @@ async fn an_exchange_whose_reply_is_lost_counts_once(site: Site) {
 }
 
 async fn a_newer_record_is_refused_and_left_as_it_is(site: Site) {
-    const NEWER: &[u8] = br#"{"format":2,"slots":"of another shape"}"#;
+    const NEWER: &[u8] = br#"{"format":3,"slots":"of another shape"}"#;
     let [worker] = site.workers(1).await;
     let scope = site.status().await.scope;
     site.store.update(scope, Box::new(|_, _| Some(NEWER.into()))).await.unwrap();
@@ -170,7 +170,7 @@ async fn a_newer_record_is_refused_and_left_as_it_is(site: Site) {
     let mut hurried = create("");
     hurried.extensions_mut().insert(Priority::Interactive);
     let error = worker.send(hurried).await.unwrap_err();
-    assert!(error.to_string().contains("format 2, and this release reads up to 1"), "{error}");
+    assert!(error.to_string().contains("format 3, and this release reads up to 2"), "{error}");
     let check = |stored: Option<&[u8]>, _| {
         assert_eq!(stored, Some(NEWER));
         None

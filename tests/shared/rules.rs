@@ -182,7 +182,8 @@ async fn the_interactive_reserve_holds_across_workers(site: Site) {
     live().await;
 
     pass(15.0).await;
-    assert_eq!(site.status().await.requests, 85 + 2);
+    // Two calls in the first 30 s may mean twenty in the window.
+    assert_eq!(site.status().await.requests, 72 + 2);
     live().await;
 }
 

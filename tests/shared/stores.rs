@@ -3,13 +3,13 @@
 use crate::redis_server::{RedisServer, free_port};
 use dataverse_tower::{
     Config, Dataverse,
-    shared::{Scope, Store},
-    store::{self, RedisStore},
+    shared::{Change, Operator, Scope, Store, StoreFuture},
+    store::{self, RedisStore, SqliteStore},
 };
 use futures_util::future::join_all;
 use std::{
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 use tower::BoxError;
 
@@ -183,4 +183,40 @@ fn a_runtime_that_stands_idle_stops_no_other() {
     let _running = busy.block_on(async { (spawn(&worker, 1, ""), crate::site::pass(0.1).await) });
     idle.block_on(worker.send(create(""))).unwrap();
     assert_eq!(busy.block_on(worker.send(create(""))).unwrap().status(), 204);
+}
+
+/// A store whose clock stands still.
+struct Frozen(SqliteStore, SystemTime);
+
+impl Store for Frozen {
+    fn update(&self, scope: Scope, mut change: Change) -> StoreFuture<'_, ()> {
+        let time = self.1;
+        self.0.update(scope, Box::new(move |record, _| change(record, time)))
+    }
+
+    fn scopes(&self) -> StoreFuture<'_, Vec<Scope>> {
+        self.0.scopes()
+    }
+}
+
+/// The figures are what the release that wrote the file reported of it.
+#[tokio::test]
+async fn a_file_with_a_record_of_format_1_opens_whole_and_stays_whole() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("budget.db");
+    std::fs::write(&path, include_bytes!("budget-1.db")).unwrap();
+    let written = SystemTime::UNIX_EPOCH + Duration::from_millis(1_799_077_528_833);
+    let operator = Operator::new(Frozen(SqliteStore::new(path).unwrap(), written));
+
+    for is_held in [false, true] {
+        let status = operator.status().await.unwrap().remove(0);
+        assert_eq!((status.in_use, status.limit, status.is_held), (2, 5, is_held));
+        assert_eq!((status.requests, status.execution_time.as_millis()), (698, 4456));
+        assert_eq!(status.paused_for, Some(Duration::from_millis(296_499)));
+        assert_eq!((&*status.workers[0].name, status.workers[0].in_flight), ("importer", 2));
+        let request_id = status.unconfirmed[0].request_id.as_deref();
+        assert_eq!(request_id, Some("f8f11884-03a5-461c-8080-c9154c78a98b"));
+        // This writes the record back, in the current format.
+        operator.hold(status.scope).await.unwrap();
+    }
 }

@@ -20,6 +20,7 @@ pub struct Attempt {
     /// The requests that it carries: more than one if [`BatchLayer`](crate::BatchLayer) filled it.
     /// A batch is filled after admission, so [`on_admit`](super::Gate::on_admit) sees 1 for it.
     pub parts: u16,
+    pub(crate) weight: u16,
     pub(crate) identity_name: SmolStr,
     pub(crate) serial: Serial,
     pub(crate) call: CallId,

@@ -13,6 +13,7 @@ pub struct Closed {
     pub(super) not_before: Option<Instant>,
     pub(super) recheck: Option<Instant>,
     pub(super) may_fail_open: bool,
+    pub(super) is_soft: bool,
 }
 
 /// What a closed gate means for the requests that wait, from the most hopeful to the least.
@@ -41,7 +42,14 @@ pub enum Severity {
 impl Closed {
     /// Closed until something happens. `reason` goes in errors and logs.
     pub fn new(severity: Severity, reason: &'static str) -> Self {
-        Self { severity, reason, not_before: None, recheck: None, may_fail_open: false }
+        Self {
+            severity,
+            reason,
+            not_before: None,
+            recheck: None,
+            may_fail_open: false,
+            is_soft: false,
+        }
     }
 
     /// It is certain to stay closed until `opens`, and is checked again then. A request that cannot
@@ -58,6 +66,11 @@ impl Closed {
     /// Lets [`FailOpen`](super::WhenUnavailable::FailOpen) send requests past it.
     pub fn may_fail_open(self) -> Self {
         Self { may_fail_open: true, ..self }
+    }
+
+    /// No obstacle, but the identity is used only when no other is open.
+    pub(crate) fn last_resort() -> Self {
+        Self { is_soft: true, ..Self::new(Severity::Full, "another identity would be better") }
     }
 
     /// How bad it is.

@@ -60,14 +60,14 @@ impl State {
 
         let parts = u16::try_from(others.len() + 1).unwrap_or(u16::MAX);
         let mut options = RequestOptions::of(&Extensions::new(), &self.queues[queue].settings);
-        (options.parts, options.priority) = (parts, priority);
+        (options.parts, options.weight, options.priority) = (parts, parts, priority);
         options.pinned.clone_from(&entry.options.pinned);
         // With no time to wait, a batch that loses its slot lets its members go back.
         options.limits.wait_limit = WaitLimit::Total(Duration::ZERO);
         let batch = self.add_entry(queue, options);
         let mut stage = mem::replace(&mut self.entries[key].stage, Stage::Parked);
         if let Stage::Admitted(slot, _) = &mut stage {
-            slot.attempt.parts = parts;
+            (slot.attempt.parts, slot.attempt.weight) = (parts, parts);
         }
         (self.entries[batch.key].stage, self.entries[batch.key].skipped) = (stage, lane.skipped);
         let members = [key].into_iter().chain(others).filter_map(|key| self.join_batch(key));

@@ -2,9 +2,12 @@ use super::{
     IdentityId, Serial, Shared,
     lock::{Effects, PoolWaker},
 };
-use crate::clock::bring_forward;
-use std::{fmt, sync::Weak, task::Waker};
+use crate::{Priority, clock::bring_forward};
+use std::{fmt, sync::Weak, task::Waker, time::Duration};
 use tokio::time::Instant;
+
+/// For how long after a request more of its priority are expected.
+pub(crate) const TRAFFIC_MEMORY: Duration = Duration::from_secs(3 * 60 * 60);
 
 /// The present, and the means for a gate to ask for what needs a runtime.
 #[repr(C)]
@@ -17,12 +20,31 @@ pub struct GateContext {
     /// The identities for which a probe has been asked, and has not yet been started.
     pub(crate) probes: Vec<IdentityId>,
     alarm: Option<Instant>,
+    /// When the latest request of each priority came, to within a second.
+    pub(crate) last_request: [Option<Instant>; Priority::ALL.len()],
 }
 
 impl GateContext {
     /// The present, on tokio's clock.
     pub fn now(&self) -> Instant {
         self.now
+    }
+
+    /// The most urgent priority of the requests of the last three hours, but for
+    /// [`Incidental`](crate::Incidental) ones. Less urgent work should leave room for more of them.
+    pub fn most_urgent(&self) -> Priority {
+        let is_expected = |priority: &Priority| {
+            self.last_request[*priority as usize].is_some_and(|at| self.now < at + TRAFFIC_MEMORY)
+        };
+        Priority::ALL.into_iter().find(is_expected).unwrap_or(Priority::Background)
+    }
+
+    pub(super) fn note_request(&mut self, priority: Priority) {
+        let last = &mut self.last_request[priority as usize];
+        // Each write makes the other cores fetch it again.
+        if last.is_none_or(|at| at + Duration::from_secs(1) <= self.now) {
+            *last = Some(self.now);
+        }
     }
 
     /// A waker that has the pool check its gates again, for a gate that opens on an outside event.
@@ -50,6 +72,7 @@ impl GateContext {
             probes: Vec::new(),
             next_serial: Serial(1),
             alarm: None,
+            last_request: [None; _],
         }
     }
 

@@ -4,6 +4,7 @@ use super::{
     Candidates, Closed, Identity, IdentityId, QueueKey, Severity, State,
     entry::{EntryKey, Stage},
     lanes::{LaneKey, Place, Route},
+    lifecycle::set_if_changed,
     wait_policy::REVIEW_SPACING,
 };
 use crate::{Error, ErrorKind};
@@ -147,7 +148,7 @@ impl State {
             return None;
         }
         let best = self.choose(queue, None).ok()??;
-        self.is_open(queue, lane, best).then_some(best)
+        (self.is_open(queue, lane, best) && !self.identities[best].is_last_resort).then_some(best)
     }
 
     fn find_open(&mut self, queue: QueueKey, lane: &LaneKey) -> Open {
@@ -174,7 +175,12 @@ impl State {
     }
 
     /// All that keeps an identity from serving a lane, as one obstacle.
-    pub(super) fn obstacle(&mut self, queue: QueueKey, lane: &LaneKey, id: IdentityId) -> Option<Closed> {
+    pub(super) fn obstacle(
+        &mut self,
+        queue: QueueKey,
+        lane: &LaneKey,
+        id: IdentityId,
+    ) -> Option<Closed> {
         let mut all: Option<Closed> = None;
         let _ = self.visit_obstacles::<()>(queue, lane, id, |&closed| {
             all = Some(all.map_or(closed, |all| all.and(closed)));
@@ -201,11 +207,16 @@ impl State {
         if let Err(closed) = &identity.check_pause(queue.settings.pause_cap, cx.now) {
             visit(closed)?;
         }
+        set_if_changed(&mut identity.is_last_resort, false);
         // Checking the gates of an identity that is out of service would sign it in.
         let keys = if service.is_ok() { &queue.gates[..] } else { &[] };
         for &key in keys.iter().filter(|key| !lane.skipped.contains(key)) {
             let held = &mut gates[key];
             if let Err(closed) = &held.gate.check(identity, lane.priority, cx) {
+                if closed.is_soft {
+                    identity.is_last_resort = true;
+                    continue;
+                }
                 if matches!(closed.severity, Severity::Held | Severity::OverBudget) {
                     let held_until = &mut held.held_until[lane.priority as usize];
                     *held_until = closed.not_before.or(*held_until);
@@ -217,6 +228,9 @@ impl State {
     }
 
     fn admit_by_strategy(&mut self, key: EntryKey, open: &[IdentityId]) {
+        let mut preferred = Open::from_slice(open);
+        preferred.retain(|id| !self.identities[*id].is_last_resort);
+        let open = if preferred.is_empty() { open } else { &preferred };
         match self.choose(self.entries[key].queue, Some(open)) {
             Ok(Some(identity)) => self.admit(key, identity, false),
             _ => self.refuse(key, Error::misconfigured("the balancing strategy panicked"), None),

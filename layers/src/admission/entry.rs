@@ -6,8 +6,8 @@ use super::{
     wait_policy::WaitTerms,
 };
 use crate::{
-    AttemptTimeout, Deadline, Error, FairnessKey, Lease, Pinned, Priority, WaitLimit, clock::after,
-    extensions::CallerDriven, send_watch::SendWatch,
+    AttemptTimeout, Deadline, Error, FairnessKey, Lease, Pinned, Priority, WaitLimit, Weight,
+    clock::after, extensions::CallerDriven, send_watch::SendWatch,
 };
 use http::Extensions;
 use smol_str::SmolStr;
@@ -64,6 +64,7 @@ pub(crate) struct RequestOptions {
     pub(super) required: Vec<GateKey>,
     /// The requests that it carries: more than one for a batch.
     pub(super) parts: u16,
+    pub(super) weight: u16,
 }
 
 impl RequestOptions {
@@ -85,7 +86,13 @@ impl RequestOptions {
         let is_caller_driven = extensions.get::<CallerDriven>().is_some();
         Box::new(Self {
             priority,
-            limits: Limits { wait_limit, deadline, attempt_timeout, idle_timeout, is_caller_driven },
+            limits: Limits {
+                wait_limit,
+                deadline,
+                attempt_timeout,
+                idle_timeout,
+                is_caller_driven,
+            },
             fairness: extensions.get().copied(),
             pinned: extensions.get::<Pinned>().map(|pinned| pinned.0.clone()),
             lease: extensions.get().cloned(),
@@ -94,6 +101,7 @@ impl RequestOptions {
             send_watch: extensions.get().cloned(),
             required: Vec::new(),
             parts: 1,
+            weight: extensions.get().map_or(1, |&Weight(weight)| weight.max(1)),
         })
     }
 }

@@ -53,6 +53,11 @@ impl<'a> IdentityView<'a> {
         self.0.pause_end()
     }
 
+    /// Whether it is neither paused nor known to be failing.
+    pub(crate) fn is_working(&self, now: Instant) -> bool {
+        self.pause_end().is_none_or(|end| end <= now) && self.0.trouble(now).is_none()
+    }
+
     /// Whether the pool can sign in as it.
     pub fn has_credential(&self) -> bool {
         self.0.has_credential
@@ -84,6 +89,8 @@ pub(crate) struct Identity {
     /// When the calls that asked for a longer timeout than usual will have ended.
     pub(super) long_call_due: Option<Instant>,
     pub(super) retired: bool,
+    /// For the request that its gates were last asked about.
+    pub(super) is_last_resort: bool,
     pause: Option<Suspension>,
     /// Pauses since the last answer. Attempts that overlap count once.
     pauses_in_a_row: u32,
@@ -114,6 +121,7 @@ impl Identity {
             signals: Signals::default(),
             last_failure: None,
             retired: false,
+            is_last_resort: false,
             pause: None,
             pauses_in_a_row: 0,
             quarantine: None,
@@ -214,6 +222,7 @@ impl Identity {
             admitted: cx.now,
             priority,
             parts: 1,
+            weight: 1,
             serial,
             call: CallId(serial.0),
             in_flight: self.in_flight + 1,

@@ -7,7 +7,7 @@ use super::{
     lanes::Place,
     slots::POLL_CHECK_PERIOD,
 };
-use crate::{Delivery, Error, clock::after, verdict::Verdict};
+use crate::{Delivery, Error, Incidental, clock::after, verdict::Verdict};
 use http::HeaderValue;
 use smol_str::SmolStr;
 use std::{mem, task::Waker, time::Duration};
@@ -124,6 +124,9 @@ impl State {
         let entry = &mut self.entries[key];
         // A batch keeps the gates of its members.
         if entry.options.parts == 1 {
+            if request.extensions.get::<Incidental>().is_none() {
+                self.cx.note_request(entry.options.priority);
+            }
             entry.skipped.clear();
             for &gate in &self.queues[entry.queue].gates {
                 if !entry.options.required.contains(&gate)
@@ -174,7 +177,8 @@ impl State {
         let Stage::Admitted(Slot { attempt, gates }, phase) = &mut entry.stage else { return None };
         (*phase, attempt.admitted) = (Phase::Sent, self.cx.now);
         let identity = &mut self.identities[attempt.identity];
-        if entry.options.limits.attempt_timeout > self.queues[entry.queue].settings.attempt_timeout {
+        if entry.options.limits.attempt_timeout > self.queues[entry.queue].settings.attempt_timeout
+        {
             let due = after(self.cx.now, entry.options.limits.attempt_timeout);
             identity.long_call_due = identity.long_call_due.max(Some(due));
         }
@@ -395,7 +399,7 @@ impl State {
 }
 
 /// A write makes the other cores fetch its cache line again, even if it changes nothing.
-fn set_if_changed<T: PartialEq>(place: &mut T, value: T) {
+pub(super) fn set_if_changed<T: PartialEq>(place: &mut T, value: T) {
     if *place != value {
         *place = value;
     }

@@ -38,6 +38,7 @@ pub use {
 pub(crate) use {
     attempt::{CallId, Serial, SlotUse},
     coalesce::{BatchMember, Batchable, FormedBatch, Waiting},
+    context::TRAFFIC_MEMORY,
     entry::{EntryId, Limits, Replay, RequestOptions},
     identities::{Identities, PerIdentity},
     identity::Identity,

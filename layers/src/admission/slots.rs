@@ -19,6 +19,7 @@ impl State {
         let attempt = Attempt {
             call: entry.call(),
             parts: entry.options.parts,
+            weight: entry.options.weight,
             is_forced,
             ..identity.next_attempt(priority, &mut self.cx)
         };

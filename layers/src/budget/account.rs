@@ -1,104 +1,133 @@
-//! What one identity has spent, and the limits at which it has been refused.
+//! What one identity has spent, and what its calls have shown of the server's limits.
+//!
+//! The local budget keeps an account in memory, and the shared one keeps it in a store. Its JSON is
+//! therefore part of the shared record's format.
 
 use super::{
-    ledger::{Ledger, REQUESTS, SECONDS, Spend},
-    rules::{DOCUMENTED, confirms, disproves, headroom, shows_limit},
+    WINDOW,
+    evidence::{Evidence, Refusal},
+    ledger::{Amounts, ByPriority, Ledger, Millis, REQUESTS, TIME, millis},
 };
-use crate::classify::Signals;
-use std::time::Duration;
-use tokio::time::Instant;
+use crate::{
+    Priority,
+    classify::{Signals, ThrottleKind, Verdict},
+};
+use serde::{Deserialize, Serialize};
 
-/// The share of its budget that the headers must show as left, or else it counts as nearly gone.
-const NEARLY_GONE: f64 = 0.08;
+/// Dataverse's documented limits, for one user on one web server.
+const DOCUMENTED: Amounts = [6000, 1_200_000];
 
-pub(super) struct Account {
-    /// What interactive calls have spent, and what the others have.
-    pub(super) interactive: Ledger,
-    pub(super) other: Ledger,
-    pub(super) interactive_in_flight: usize,
-    pub(super) other_in_flight: usize,
-    pub(super) last_other: Option<Instant>,
-    /// When it was last seen in service and not paused. Cleared by a refusal.
-    pub(super) last_open: Option<Instant>,
-    pub(super) observed_limits: [Option<ObservedLimit>; 2],
-    /// The most that the headers have shown as left, and whether they now show little of it.
-    max_left: Spend,
-    nearly_gone: bool,
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Account {
+    pub(crate) spent: Ledger,
+    /// The smoothed latency of each priority.
+    cost: ByPriority<Option<Millis>>,
+    pub(super) evidence: [Evidence; 2],
 }
 
-/// The level at which the server last refused.
+/// The settings by which an account is kept, and the present.
 #[derive(Clone, Copy)]
-pub(super) struct ObservedLimit {
-    pub(super) level: f64,
-    pub(super) at: Instant,
-    /// It was refused at this level before, so it is not tried again for a while.
-    confirmed: bool,
+pub(crate) struct Terms {
+    pub(crate) now: Millis,
+    pub(crate) window: Millis,
+    /// Calls that end this close together share a bucket, which bounds the account's size.
+    pub(crate) grain: Millis,
+    /// What the user has set.
+    pub(crate) caps: [Option<u64>; 2],
+}
+
+/// A call that has ended.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Charge {
+    pub(crate) priority: Priority,
+    pub(crate) verdict: Option<Verdict>,
+    pub(crate) may_have_run: bool,
+    /// The server may still be working on it.
+    pub(crate) runs_on: bool,
+    pub(crate) took: Millis,
+    pub(crate) signals: Signals,
+    /// What had been spent when it was admitted.
+    pub(crate) spent_before: Amounts,
+}
+
+impl Terms {
+    /// The documented limit, over a window that may be longer than the server's.
+    pub(super) fn documented(&self, which: usize) -> f64 {
+        DOCUMENTED[which] as f64 * (self.window as f64 / millis(WINDOW) as f64).max(1.0)
+    }
 }
 
 impl Account {
-    pub(super) fn new(window: Duration) -> Self {
-        Self {
-            interactive: Ledger::new(window),
-            other: Ledger::new(window),
-            interactive_in_flight: 0,
-            other_in_flight: 0,
-            last_other: None,
-            last_open: None,
-            observed_limits: [None; 2],
-            max_left: [0.0; 2],
-            nearly_gone: false,
+    /// Does what has come due.
+    pub(crate) fn expire(&mut self, terms: &Terms) {
+        self.spent.expire(terms.now);
+        for (which, evidence) in self.evidence.iter_mut().enumerate() {
+            evidence.expire(terms.documented(which), terms.window, terms.now);
         }
     }
 
-    /// While the headers warn, other work is slowed to a trickle. It is not stopped: they may lie.
-    pub(super) fn next_slowed_call(&self, window: Duration) -> Option<Instant> {
-        self.last_other.filter(|_| self.nearly_gone).map(|at| at + window / 20)
+    /// The latency of recent calls of this priority.
+    pub(crate) fn latency(&self, priority: Priority) -> Option<Millis> {
+        self.cost[priority as usize]
     }
 
-    /// Returns the level that was learned. The refusals of one burst count once.
-    pub(super) fn refused(
-        &mut self,
-        which: usize,
-        spent: f64,
-        sent: Instant,
-        now: Instant,
-    ) -> Option<f64> {
-        self.last_open = None;
-        let earlier = self.observed_limits[which];
-        if earlier.is_some_and(|observed| sent <= observed.at)
-            || !shows_limit(spent, DOCUMENTED[which])
-        {
-            return None;
+    /// What a call is expected to spend.
+    pub(crate) fn cost_of(&self, priority: Priority) -> Amounts {
+        [1, self.latency(priority).unwrap_or(1000).max(1)]
+    }
+
+    pub(crate) fn refusal(&self, which: usize) -> Option<Refusal> {
+        self.evidence[which].refusal
+    }
+
+    /// Counts a call that took at least this long. One that `runs_on` is taken to be a usual one.
+    pub(crate) fn spend(&mut self, priority: Priority, took: Millis, runs_on: bool, terms: &Terms) {
+        let took = if runs_on { took.max(self.cost_of(priority)[TIME]) } else { took };
+        let expires = (terms.now + terms.window).next_multiple_of(terms.grain.max(1));
+        self.spent.add(expires, priority, [1, took]);
+    }
+
+    pub(crate) fn charge(&mut self, call: &Charge, terms: &Terms) {
+        if call.may_have_run {
+            self.spend(call.priority, call.took, call.runs_on, terms);
         }
-        let confirmed = earlier.is_some_and(|observed| confirms(observed.level, spent));
-        self.observed_limits[which] = Some(ObservedLimit { level: spent, at: now, confirmed });
-        Some(spent)
-    }
-
-    pub(super) fn answered(&mut self, spent: Spend, signals: Signals) {
-        for (observed, spent) in self.observed_limits.iter_mut().zip(spent) {
-            observed.take_if(|observed| disproves(observed.level, spent));
+        let (now, sent) = (terms.now, terms.now.saturating_sub(call.took));
+        match call.verdict {
+            Some(Verdict::Answered) => {
+                let cost = &mut self.cost[call.priority as usize];
+                *cost = Some(cost.map_or(call.took, |mean| (7 * mean + call.took + 4) / 8));
+                let spent = self.spent.total();
+                let left = [call.signals.requests_left, call.signals.time_left.map(millis)];
+                for (which, evidence) in self.evidence.iter_mut().enumerate() {
+                    evidence.answered(call.spent_before[which], sent);
+                    if let Some(left) = left[which] {
+                        evidence.read_header(left, spent[which], terms.documented(which), now);
+                    }
+                    evidence.note_spent(spent[which], terms.documented(which), now);
+                }
+            }
+            Some(Verdict::Throttled(throttle)) => {
+                let which = match throttle.kind {
+                    ThrottleKind::Requests => REQUESTS,
+                    ThrottleKind::ExecutionTime => TIME,
+                    _ => return,
+                };
+                let level = call.spent_before[which];
+                self.evidence[which].refused(level, terms.documented(which), sent, now);
+            }
+            _ => {}
         }
-        let mut left = [None; 2];
-        left[REQUESTS] = signals.requests_left.map(|left| left as f64);
-        left[SECONDS] = signals.time_left.map(|left| left.as_secs_f64());
-        self.nearly_gone = false;
-        for ((most, left), documented) in self.max_left.iter_mut().zip(left).zip(DOCUMENTED) {
-            // One absurd reading must not make all later ones look low.
-            *most = left.map_or(*most, |left| left.max(*most)).min(2.0 * documented);
-            self.nearly_gone |= left.is_some_and(|left| left < *most * NEARLY_GONE);
+    }
+
+    /// Takes back what a store has lost from a `copy`. `time` converts from the copy's clock.
+    pub(crate) fn restore(&mut self, copy: &Self, time: impl Fn(Millis) -> Millis) {
+        self.spent.merge(&copy.spent, &time);
+        for (own, theirs) in self.cost.iter_mut().zip(copy.cost) {
+            *own = own.or(theirs);
         }
-    }
-}
-
-impl ObservedLimit {
-    /// When the level may be tried again.
-    pub(super) fn rests_until(self, window: Duration) -> Option<Instant> {
-        self.confirmed.then(|| self.at + window / 10)
-    }
-
-    pub(super) fn allows(self, spent: f64, reserved: f64, window: Duration, now: Instant) -> bool {
-        reserved
-            < headroom(self.level, spent, self.rests_until(window).is_some_and(|until| now < until))
+        for (own, theirs) in self.evidence.iter_mut().zip(copy.evidence) {
+            let refusal = theirs.refusal.map(|refusal| Refusal { at: time(refusal.at), ..refusal });
+            own.refusal = own.refusal.or(refusal);
+        }
     }
 }

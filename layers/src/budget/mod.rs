@@ -6,18 +6,20 @@
 //! server's charge.
 //!
 //! **Learning.** Neither the charge nor the number of web servers is known, so by default an
-//! identity runs freely until it is refused. What it had spent then is its budget. Near that
+//! identity runs freely until it is refused. What it had spent then is its limit. Near that
 //! level it narrows to one call at a time, and past it widens again for as long as it is answered.
-//! A refusal is forgotten after three windows.
 //!
-//! **The interactive reserve.** A pause stops interactive traffic too, so the reserve cannot wait for the
-//! first refusal. For one window after any [`Interactive`](crate::Priority::Interactive) request,
-//! other work leaves 15% of the budget unspent, or more if interactive traffic needs it. The budget is
-//! then the documented 6,000 requests and 1,200 seconds, until there is evidence of another. To
-//! get that evidence, one identity explores while another keeps the reserve.
+//! **The reserve.** A pause stops every request of an identity, so work must not run into a limit
+//! while [more urgent requests are expected](crate::gate::GateContext::most_urgent). It then leaves
+//! what those are seen to spend, and a margin. The limit comes from a refusal, or from the share that
+//! the `x-ms-ratelimit-*` headers show as used. Without either it is taken to be the documented 6,000
+//! requests and 1,200 seconds, or the most that has been answered.
 //!
-//! The `x-ms-ratelimit-*` headers only ever slow other work, when they say that a reserve is
-//! nearly gone. They never grant capacity or end a pause.
+//! **Exploring.** Of several identities, the first keeps no reserve, and more urgent requests avoid
+//! it. A lone identity spends evenly once its budget has run low, so that a refusal costs only
+//! seconds, and looks for a higher limit that way. So does any identity whose calls are long.
+//!
+//! The headers never end a pause, or let a budget that you have set be passed.
 //!
 //! # Example
 //!
@@ -41,9 +43,18 @@
 //! ```
 
 mod account;
+mod evidence;
 mod gate;
 mod ledger;
-pub(crate) mod rules;
+mod outlook;
+mod rules;
+
+pub(crate) use {
+    account::{Account, Charge, Terms},
+    ledger::{Amounts, ByPriority, Millis, REQUESTS, TIME, millis},
+    outlook::Outlook,
+    rules::Demand,
+};
 
 use crate::{
     Pool,
@@ -52,6 +63,9 @@ use crate::{
 use gate::BudgetGate;
 use std::{sync::Arc, time::Duration};
 use tower::Layer;
+
+/// Dataverse's window.
+pub(crate) const WINDOW: Duration = Duration::from_secs(300);
 
 /// What each identity may spend in one window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +79,7 @@ pub struct Budget {
 impl Budget {
     /// Whatever the server turns out to allow.
     pub fn learned() -> Self {
-        Self { requests: None, execution_time: None, window: rules::WINDOW }
+        Self { requests: None, execution_time: None, window: WINDOW }
     }
 
     /// At most this many requests, over all web servers and of any priority. With 0, all wait.
@@ -83,6 +97,10 @@ impl Budget {
     /// seconds. With a longer one, the server's own limits are still learned for each five minutes.
     pub fn window(self, window: Duration) -> Self {
         Self { window: window.clamp(Duration::from_secs(1), Duration::from_secs(86_400)), ..self }
+    }
+
+    pub(crate) fn caps(&self) -> [Option<u64>; 2] {
+        [self.requests, self.execution_time.map(millis)]
     }
 }
 

@@ -17,11 +17,18 @@ pub(super) struct LimitGate {
     /// By the id of the identity.
     in_flight: SmallVec<[u32; 8]>,
     total_in_flight: usize,
+    /// As of the latest check.
+    most_urgent: Priority,
 }
 
 impl LimitGate {
     pub(super) fn new(sizing: Box<dyn Sizing>) -> Self {
-        Self { sizing, in_flight: SmallVec::new(), total_in_flight: 0 }
+        Self {
+            sizing,
+            in_flight: SmallVec::new(),
+            total_in_flight: 0,
+            most_urgent: Priority::Normal,
+        }
     }
 
     fn load(&self, id: IdentityId, hint: Option<usize>, priority: Priority, now: Instant) -> Load {
@@ -32,6 +39,7 @@ impl LimitGate {
             identities: self.in_flight.len().max(id.0 + 1),
             hint,
             priority,
+            most_urgent: self.most_urgent,
             now,
         }
     }
@@ -48,6 +56,7 @@ impl Gate for LimitGate {
         priority: Priority,
         cx: &mut GateContext,
     ) -> Result<(), Closed> {
+        self.most_urgent = cx.most_urgent();
         let load = self.load(identity.id(), identity.signals().hint, priority, cx.now());
         if load.in_flight < self.limit_for(&load) {
             return Ok(());

@@ -41,7 +41,7 @@ mod sizing;
 
 pub use sizing::{Aimd, Auto, Bounded, FollowHint, Gradient, Load, Sample, Sizing, Smallest};
 
-pub(crate) use sizing::{MIN_LIMIT, SAFE_LIMIT, limit_after_refusal};
+pub(crate) use sizing::{MIN_LIMIT, SAFE_LIMIT, leaving_room, limit_after_refusal};
 
 use crate::{
     Pool,

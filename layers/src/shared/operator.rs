@@ -1,7 +1,8 @@
 use super::{
     Scope, Store,
-    record::{Draft, Millis, OperatorSettings, REQUESTS, Record, SlotId, Source, TIME, transact},
+    record::{Draft, OperatorSettings, Record, SlotId, Source, transact},
 };
+use crate::budget::{Millis, REQUESTS, TIME};
 use std::{
     fmt,
     sync::Arc,
@@ -171,11 +172,12 @@ fn name((worker, slot): SlotId) -> String {
 
 fn describe(scope: Scope, record: &Record) -> BudgetStatus {
     let time_to = |at: Millis| Duration::from_millis(at.saturating_sub(record.now));
-    let (([_, limit], source), spent) = (record.limits(), record.total_spent());
+    let ([_, limit, _], source) = record.limits();
+    let (spent, terms) = (record.account.spent.total(), record.terms());
     let workers = record.workers.iter().map(|worker| WorkerStatus {
         name: worker.settings.name.clone(),
         in_flight: worker.slots.len(),
-        is_waiting: worker.waiting != [None; 2],
+        is_waiting: worker.waiting != [None; _],
         limit: worker.settings.limit,
         silent_for: Duration::from_millis(record.now.saturating_sub(worker.seen)),
     });
@@ -203,11 +205,11 @@ fn describe(scope: Scope, record: &Record) -> BudgetStatus {
         paused_for: Some(time_to(record.paused_until)).filter(|left| !left.is_zero()),
         is_held: record.orders.is_held,
         is_strict: record.is_strict(),
-        window: Duration::from_millis(record.window()),
+        window: Duration::from_millis(terms.window),
         requests: spent[REQUESTS],
-        request_budget: record.cap(REQUESTS),
+        request_budget: terms.caps[REQUESTS],
         execution_time: Duration::from_millis(spent[TIME]),
-        execution_time_budget: record.cap(TIME).map(Duration::from_millis),
+        execution_time_budget: terms.caps[TIME].map(Duration::from_millis),
         workers: workers.collect(),
         abandoned: abandoned.collect(),
         unconfirmed: unconfirmed.collect(),

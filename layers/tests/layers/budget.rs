@@ -111,17 +111,19 @@ async fn a_lesson_that_was_too_low_is_outgrown() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_reserve_exists_before_the_first_429_and_is_lent_out_when_live_traffic_stops() {
-    let rig = importing(Profile::harsh(), &["a"], 1.0);
+async fn the_reserve_exists_before_the_first_429_and_is_lent_out_hours_after_live_traffic() {
+    let rig = importing(Profile::sandbox(), &["a"], 1.0);
     let client = budgeted(&rig, 16, Budget::learned());
     status(&client, live()).await;
-    let _import = spawn_all(&client, 3000, import);
+    let _import = spawn_all(&client, 1100, import);
     stay_live(&client, 850).await;
-    assert_eq!(rig.emulator.usage().refused, 0);
-    assert!((1000..1100).contains(&rig.emulator.rows("accounts").len()));
+    assert_eq!((rig.emulator.usage().refused, rig.emulator.rows("accounts").len()), (0, 1100));
 
-    pass(400.0).await;
-    assert!(rig.emulator.usage().refused > 0);
+    for is_remembered in [true, false] {
+        pass(2.0 * 3600.0).await;
+        assert_all_succeed(spawn_all(&client, 500, import)).await;
+        assert_eq!(rig.emulator.usage().refused == 0, is_remembered);
+    }
 }
 
 #[tokio::test(start_paused = true)]

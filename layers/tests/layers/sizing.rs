@@ -76,13 +76,13 @@ async fn a_hint_above_the_real_limit_costs_one_episode_of_refusals() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_gradient_settles_just_past_the_backends_size_from_above_and_below() {
+async fn the_gradient_settles_at_the_backends_size_from_above_and_below() {
     for slots in [6, 20, 45] {
         let rig = backend(slots, || 2000);
         let _calls = spawn_all(&sized(&rig, Gradient::new().bounded(0, 32)), 10_000, read);
         pass(240.0).await;
         let load = mean_in_flight(&rig, 120).await / slots as f64;
-        assert!((1.0..1.35).contains(&load), "{slots} slots: {load}");
+        assert!((0.95..1.35).contains(&load), "{slots} slots: {load}");
     }
 }
 

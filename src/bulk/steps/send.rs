@@ -18,17 +18,16 @@ impl Task {
     pub(super) async fn send_together(&self, mode: Mode, rows: Vec<PendingRow>) -> Next {
         let (plan, started) = (&self.plan, Instant::now());
         let call = plan.write_all(mode, rows.iter().filter_map(PendingRow::with_write));
-        let result = call.extension(self.on_admit.clone()).await;
+        let weight = plan.pace.lock().together.weight(rows.len());
+        let result = call.extension(self.on_admit.clone()).extension(weight).await;
         self.count(rows.len(), &result);
         let response = match result {
             Ok(response) => response,
             Err(error) => return self.message_failed(rows, &error, started),
         };
         let waited = response.extensions().get().map(Receipt::waited).unwrap_or_default();
-        let (took, mut pace) = (started.elapsed().saturating_sub(waited), plan.pace.lock());
-        pace.together.took(rows.len(), took);
-        pace.call_ended(took);
-        drop(pace);
+        let took = started.elapsed().saturating_sub(waited);
+        plan.pace.lock().message_ended(rows.len(), took, waited);
         for row in rows {
             self.confirmed(row, response.status());
         }
@@ -94,10 +93,11 @@ impl Task {
                 return self.batch_failed(rows, &error, call);
             }
         };
-        let mut pace = plan.pace.lock();
-        pace.singly.took(rows.len(), results.took);
-        pace.call_ended(results.took);
-        drop(pace);
+        plan.pace.lock().batch_ended(
+            rows.len(),
+            results.took,
+            started.elapsed().saturating_sub(results.took),
+        );
 
         let mut results = results.results.into_iter();
         for row in rows {
@@ -123,7 +123,8 @@ impl Task {
     async fn send_batch(&self, rows: &[PendingRow]) -> Result<BatchResults, Error> {
         let mut batch = self.plan.client.batch();
         (batch.options, batch.repeats_rollbacks) = (self.plan.options.clone(), false);
-        let mut batch = batch.continue_on_error().extension(self.on_admit.clone());
+        let batch = batch.continue_on_error().extension(self.on_admit.clone());
+        let mut batch = batch.extension(self.plan.pace.lock().singly.weight(rows.len()));
         for (entry, write) in rows.iter().filter_map(PendingRow::with_write) {
             match self.plan.write_one(entry, write) {
                 (call, None) => _ = batch.add(call),

@@ -303,6 +303,34 @@ async fn the_input_is_read_no_further_than_it_can_be_held() {
     for rows in [one_key.boxed(), stream::iter((0..).map(customer)).boxed()] {
         let mut job = job(&client, Mode::Upsert).write(rows).await.unwrap();
         timeout(secs(20), job.next()).await.unwrap_err();
-        assert!(job.progress().read < 50_000);
+        assert!(job.progress().read < 130_000);
+    }
+}
+
+/// The sizes of the `*Multiple` calls of a job that outlasts one budget.
+async fn call_sizes(change: fn(BulkWriter) -> BulkWriter, row: fn(usize) -> Row) -> Vec<usize> {
+    let emulator = Emulator::new(Profile { execution_time: secs(700), ..Profile::sandbox() });
+    let client = typed_on(&emulator, &["a"], |builder| builder);
+    run(change(job(&client, Mode::Create)), (0..50_000).map(row)).await;
+    let calls = emulator.calls().into_iter().filter(ends_with("CreateMultiple"));
+    let rows = |call: Call| {
+        serde_json::from_slice::<Value>(&call.body).unwrap()["Targets"].as_array().unwrap().len()
+    };
+    calls.map(rows).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_grow_once_execution_time_is_the_limit() {
+    let sizes = call_sizes(|writer| writer, customer).await;
+    assert!(sizes[..100].iter().all(|&rows| rows < 400), "{sizes:?}");
+    assert!(sizes.iter().any(|&rows| rows > 800), "{sizes:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_stay_short_if_a_time_is_set_or_rows_are_often_bad() {
+    let some_bad = |number| if number % 3000 == 0 { invalid(number) } else { customer(number) };
+    let timed = call_sizes(|writer| writer.call_time(secs(5)), customer).await;
+    for sizes in [timed, call_sizes(|writer| writer, some_bad).await] {
+        assert!(sizes.iter().all(|&rows| rows < 450), "{sizes:?}");
     }
 }

@@ -1,25 +1,31 @@
 use super::{
-    Aimd, DOCUMENTED_LIMIT, Gradient, Load, MIN_LIMIT, Sample, Sizing,
-    interactive::InteractiveGuard,
+    Aimd, DOCUMENTED_LIMIT, Gradient, LOWEST_SEEN, Load, MIN_LIMIT, SAFE_LIMIT, Sample, Sizing,
 };
 use crate::Priority;
 use tokio::time::Instant;
 
-/// Finds what the server can use, and keeps interactive requests out of its queue.
+/// What `Normal` calls may add to a total that `Background` ones have filled.
+const NORMAL_EXCESS: f64 = 1.25;
+
+/// Finds what the server can use, and keeps room for the more urgent requests.
 ///
 /// - An identity gets at most 32 calls in flight, or the server's hint up to 52 if that is higher.
 ///   Past 40, the lowest limit reported, only once the backend has shown a use for that load.
 ///   A concurrency refusal lowers that, as in [`Aimd`].
-/// - Within that, the total follows [`Gradient`].
-/// - [`Interactive`](Priority::Interactive) requests are not held to the total. For a minute after
-///   each, other work leaves an eighth of every identity's slots free, and is kept short of the
-///   load at which their latency rises.
+/// - Within that, the total follows [`Gradient`], which watches only the least urgent calls in
+///   flight, so that it compares like with like.
+/// - [`Interactive`](Priority::Interactive) requests are not held to the total, and `Normal` ones
+///   may pass it by a quarter when `Background` ones are in flight.
+/// - While more urgent requests are [expected](Load::most_urgent), other work leaves an eighth of
+///   every identity's slots free.
 #[derive(Clone, Debug)]
 pub struct Auto {
     refusals: Aimd,
     gradient: Gradient,
-    guard: Option<InteractiveGuard>,
-    others_in_flight: usize,
+    /// The priority that the gradient is shown.
+    watched: Priority,
+    /// By priority.
+    in_flight: [usize; 3],
     /// Earlier attempts were admitted by the strategy that this one replaced.
     first_attempt: u64,
 }
@@ -27,31 +33,49 @@ pub struct Auto {
 impl Auto {
     /// The strategy. It has no settings.
     pub fn new() -> Self {
-        let refusals = Aimd::new(DOCUMENTED_LIMIT);
         Self {
-            refusals,
+            refusals: Aimd::new(DOCUMENTED_LIMIT),
             gradient: Gradient::new(),
-            guard: None,
-            others_in_flight: 0,
+            watched: Priority::Normal,
+            in_flight: [0; 3],
             first_attempt: u64::MAX,
         }
     }
 
-    /// The most for one identity, and the total for work that is not interactive. `load` is that of
-    /// all identities as one.
-    pub(crate) fn sizes(&mut self, load: &Load) -> (usize, usize) {
-        let room =
-            self.guard.as_ref().filter(|guard| guard.is_on(load.now)).map(InteractiveGuard::room);
-        (
-            self.gradient.max_each(load),
-            self.gradient.total_for(load).min(room.unwrap_or(usize::MAX)),
-        )
+    /// The most for one identity. The hint can be wrong, so the risk of passing the lowest limit seen
+    /// is taken only once the backend has shown a use for it.
+    pub(crate) fn max_each(&self, load: &Load) -> usize {
+        let hint = load.hint.unwrap_or(0).clamp(SAFE_LIMIT, DOCUMENTED_LIMIT);
+        let is_of_use =
+            self.gradient.proven_load() >= 0.75 * (LOWEST_SEEN * load.identities) as f64;
+        if is_of_use { hint } else { hint.min(LOWEST_SEEN) }
+    }
+
+    /// The most for all identities together, as a request of this priority sees it.
+    pub(crate) fn max_total(&self, load: &Load) -> usize {
+        let factor = match load.priority {
+            Priority::Interactive => return usize::MAX,
+            priority if priority < self.watched => NORMAL_EXCESS,
+            _ => 1.0,
+        };
+        (self.gradient.total(load) * factor).round().max(1.0) as usize
+    }
+
+    /// The load without the interactive calls, which the total does not cover.
+    fn held_load(&self, load: &Load) -> Load {
+        let interactive = self.in_flight[Priority::Interactive as usize];
+        Load { total_in_flight: load.total_in_flight.saturating_sub(interactive), ..*load }
     }
 
     /// Execution time has run out, as another worker has seen.
     pub(crate) fn note_time_limit(&mut self, now: Instant) {
         self.gradient.note_time_limit(now);
     }
+}
+
+/// The slots that are left of `slots` when some are kept for more urgent requests.
+pub(crate) fn leaving_room(slots: usize) -> usize {
+    slots - slots.div_ceil(8)
 }
 
 impl Default for Auto {
@@ -62,58 +86,39 @@ impl Default for Auto {
 
 impl Sizing for Auto {
     fn limit(&self, load: &Load) -> usize {
-        let most = self.gradient.max_each(load).min(self.refusals.limit(load));
-        if load.priority == Priority::Interactive {
+        let most = self.max_each(load).min(self.refusals.limit(load));
+        // More urgent calls may pass the total, so they could fill it for ever.
+        if self.in_flight[load.priority as usize] == 0 {
             return most;
         }
-        let limit = most.min(self.gradient.limit(load));
-        match self.guard.as_ref().filter(|guard| guard.is_on(load.now)) {
-            None => limit,
-            // Interactive calls are not held to the total, so they could fill it for ever.
-            Some(_) if self.others_in_flight == 0 => most,
-            Some(guard) => limit.min(most - most.div_ceil(8)).min(load.share_of(guard.room())),
-        }
+        let each = if load.priority > load.most_urgent { leaving_room(most) } else { most };
+        let room = self.max_total(load).saturating_sub(self.held_load(load).total_in_flight);
+        each.min(load.in_flight.saturating_add(room))
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
         self.first_attempt = self.first_attempt.min(attempt);
-        if load.priority != Priority::Interactive {
-            self.others_in_flight += 1;
-            return self.gradient.sent(load, attempt);
+        self.in_flight[load.priority as usize] += 1;
+        let is_least_urgent =
+            load.priority > self.watched || self.in_flight[self.watched as usize] == 0;
+        if is_least_urgent && ![Priority::Interactive, self.watched].contains(&load.priority) {
+            self.watched = load.priority;
+            self.gradient.begin_anew(load.priority);
         }
-        self.guard.take_if(|guard| !guard.is_on(load.now));
-        let new = || {
-            let mut guard = InteractiveGuard::new(self.gradient.served(), load.now);
-            if self.gradient.has_met_knee() {
-                guard.cut(self.gradient.served(), load.now);
-            }
-            guard
-        };
-        self.guard.get_or_insert_with(new).interactive_sent(load.now);
+        if load.priority == self.watched {
+            self.gradient.sent(&self.held_load(load), attempt);
+        }
     }
 
     fn ended(&mut self, load: &Load, sample: &Sample) {
         if sample.in_flight_when_sent > MIN_LIMIT {
             self.refusals.ended(load, sample);
         }
-        if sample.attempt < self.first_attempt {
-            return;
-        }
-        let is_interactive = load.priority == Priority::Interactive;
-        if !is_interactive {
-            self.others_in_flight -= 1;
-            self.gradient.ended(load, sample);
-        }
-        let knee = self.gradient.found_knee.take();
-        match &mut self.guard {
-            Some(guard) if is_interactive => guard.interactive_ended(load, sample),
-            Some(guard) => {
-                guard.other_ended(load, sample);
-                if let Some(knee) = knee {
-                    guard.cut(knee, load.now);
-                }
+        if sample.attempt >= self.first_attempt {
+            if load.priority == self.watched {
+                self.gradient.ended(&self.held_load(load), sample);
             }
-            None => {}
+            self.in_flight[load.priority as usize] -= 1;
         }
     }
 

@@ -1,280 +1,307 @@
 use super::{
-    DOCUMENTED_LIMIT, LOWEST_SEEN, Load, SAFE_LIMIT, Sample, Sizing,
-    round::{Base, Measure, Round},
-    throughput::Throughput,
+    DOCUMENTED_LIMIT, Load, Sample, Sizing,
+    round::{Finding, Measure, Round},
+    start::Start,
 };
-
-use crate::classify::{ThrottleKind, Verdict};
+use crate::{
+    Priority,
+    classify::{ThrottleKind, Verdict},
+};
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// Calls in flight until something is known: for each identity, and the least and most for all.
-const FIRST_EACH: usize = 8;
-const FIRST_TOTAL: (usize, usize) = (16, 64);
-const MIN_TOTAL: f64 = 2.0;
+/// The total until something is known: for one or two identities, for each further one, and at most.
+const FIRST_TOTAL: (usize, usize, usize) = (16, 12, 128);
 
-/// What the total is multiplied by in one step of growth: at first, and at most.
-const GAIN: (f64, f64) = (1.12, 2.0);
+/// The knee that a careful start assumes: for each identity, and the least and most for all.
+const FIRST_KNEE: (usize, usize, usize) = (4, 10, 32);
+const MIN_KNEE: f64 = 2.0;
 
-/// The attempts in a round: enough to keep its mean latency within this error, in this range.
-const WANTED_ERROR: f64 = 0.05;
-const ROUND: (usize, usize) = (16, 1000);
+/// The total as a multiple of the knee: until a queue has been seen, and from then on.
+const AT_START: f64 = 3.0;
+const USUALLY: f64 = 1.05;
 
-/// Rounds between looks at a lower load: at first, and at most.
-const PROBE_ROUNDS: (u32, u32) = (2, 32);
+/// The latency, in seconds, from which a queue of such calls would be felt by each priority.
+const FELT_FROM: [f64; 3] = [0.2, 2.5, f64::INFINITY];
 
-/// The total settles this far past the knee, so that the backend never runs dry.
-const SURPLUS: f64 = 1.1;
+/// After a refusal for execution time the total stays at the knee for this long, since queueing may
+/// be charged.
+const TIME_LIMITED: Duration = Duration::from_secs(6 * 60);
 
-/// After a refusal for execution time the budget is the limit, and queueing may be charged to it.
-/// So for a little over one window, this share of the total is used: it undoes the surplus.
-const TIME_LIMITED: (Duration, f64) = (Duration::from_secs(6 * 60), 0.88);
+/// What a test multiplies or divides the load by.
+const STEP: f64 = 1.35;
+
+/// Rounds between tests: after the knee has moved, and at most.
+const REST: (u32, u32) = (4, 256);
 
 /// Allows as many calls in flight as add throughput, judged by latency.
 ///
-/// Up to some load, the *knee*, latency stays at its base. Past it calls only queue at the server,
-/// so latency grows in step with load, and the knee is `load × base ÷ latency`. The strategy
-/// allows twice what the server is seen to deliver until it sees queueing, and then stays a tenth
-/// past the knee. While execution time is short it stays at the knee, as queueing may be charged.
+/// Up to some load, the *knee*, latency is constant. Past it calls only queue at the server, so
+/// latency grows in step with load. Two loads on either side of the knee therefore give it away:
+/// it is the higher load, divided by the ratio of the two latencies.
 ///
-/// Higher latency can also mean costlier calls or plain jitter. So it is never taken on trust: the
-/// strategy lowers the load for one round, and whatever latency remains is the new base. Rounds
-/// grow with the jitter, to keep their means within 5%.
+/// The strategy starts by allowing three times what the server is seen to deliver. Once calls queue,
+/// it stays just past the knee. From then on only a test moves the knee: one round of calls at a
+/// higher or lower load, compared with the rounds before and after it. Costlier calls and jitter
+/// affect all three alike, and so change nothing.
+///
+/// Where a queue would delay the [more urgent requests](Load::most_urgent) that are expected, it is
+/// *careful*: it climbs by tests from the start, and stays a little short of the knee.
 ///
 /// All identities share one backend, so the limit is on their total, and one identity may use it
 /// all. Give it a ceiling with [`bounded`](Sizing::bounded), or use [`Auto`](super::Auto).
 #[derive(Clone, Debug)]
 pub struct Gradient {
-    total: f64,
-    base: Option<Base>,
-    phase: Phase,
+    /// Until a queue has been seen, the most that the server has taken without one.
+    knee: f64,
+    /// `None` once a queue has been seen.
+    start: Option<Start>,
     round: Round,
-    /// The round began with nothing in flight, so its calls met no queue.
-    from_idle: bool,
-    throughput: Throughput,
-    /// The parts of the latest answer. Latencies are for one part.
-    parts: f64,
-
-    served: f64,
-    /// Rounds that have shown queueing since the last test, and how many make the next one due.
-    untested: u32,
-    probe_rounds: u32,
+    /// The latest rounds outside tests, for as long as they have agreed.
+    usual: Option<Measure>,
+    test: Option<Test>,
+    rounds_until_test: u32,
+    /// The rounds that were put between the last test and the next.
+    last_rest: Option<u32>,
+    /// The priority of the calls that are measured.
+    priority: Priority,
+    /// What the calls of each priority took when they were last measured, in seconds.
+    latencies: [Option<f64>; 3],
     time_limited_until: Option<Instant>,
-
-    /// Set when a test shows queueing, for [`Auto`](super::Auto) to take.
-    pub(super) found_knee: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Phase {
-    /// No queueing has ever been seen. Once the load has levelled off the base may go stale.
-    Starting {
-        is_fresh: bool,
-    },
-    /// None has been seen lately, so the load was last multiplied by this.
-    Growing {
-        gain: f64,
-    },
-    Steady,
-    /// The load has been lowered from this, to see what that does to latency.
-    Testing {
-        before: Measure,
-    },
+struct Test {
+    total: f64,
+    direction: Direction,
+    /// The tests that led to it began in the other direction.
+    has_turned: bool,
+    /// Its round, if that showed a queue and the round after it is under way.
+    result: Option<Measure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Direction {
+    Up,
+    Down,
 }
 
 impl Gradient {
-    /// Starts at 8 calls for each identity, from 16 to 64 in all, or at twice the server's hint if
-    /// that is higher.
+    /// Starts at 16 calls for one or two identities and 12 for each further one, up to 128, or at
+    /// twice the server's hint if that is higher.
     pub fn new() -> Self {
         Self {
-            total: FIRST_TOTAL.0 as f64,
-            base: None,
-            phase: Phase::Starting { is_fresh: true },
-            round: Round::new(ROUND.0, true),
-            from_idle: true,
-            throughput: Throughput::default(),
-            parts: 1.0,
-
-            served: 0.0,
-            untested: 0,
-            probe_rounds: PROBE_ROUNDS.0,
+            knee: 0.0,
+            start: Some(Start::default()),
+            round: Round::first(),
+            usual: None,
+            test: None,
+            rounds_until_test: REST.0,
+            last_rest: None,
+            priority: Priority::Normal,
+            latencies: [None; 3],
             time_limited_until: None,
-            found_knee: None,
         }
     }
 
-    /// A load that the backend has been seen to serve without queueing, or else the first total.
-    pub(super) fn served(&self) -> f64 {
-        self.served.max(FIRST_TOTAL.0 as f64).min(self.total / SURPLUS)
+    /// The load that the server has been seen to take without queueing.
+    pub(super) fn proven_load(&self) -> f64 {
+        self.knee
     }
 
-    /// The most for one identity. The hint can be wrong, so the risk of passing the lowest limit seen
-    /// is taken only once the backend has shown a use for it.
-    pub(super) fn max_each(&self, load: &Load) -> usize {
-        let hint = load.hint.unwrap_or(0).clamp(SAFE_LIMIT, DOCUMENTED_LIMIT);
-        let is_of_use = || self.served() >= 0.9 * (LOWEST_SEEN * load.identities) as f64;
-        if hint <= LOWEST_SEEN || is_of_use() { hint } else { LOWEST_SEEN }
+    /// The calls that all identities together may have in flight. A test's load lasts only until its
+    /// calls have been sent.
+    pub(super) fn total(&self, load: &Load) -> f64 {
+        match self.test {
+            Some(Test { total, result: None, .. }) if !self.round.is_all_sent() => total,
+            _ => self.usual_total(load),
+        }
     }
 
-    pub(super) fn total_for(&mut self, load: &Load) -> usize {
-        self.start(load);
-        self.limit(load)
-    }
-
-    /// Execution time has run out.
     pub(super) fn note_time_limit(&mut self, now: Instant) {
-        self.time_limited_until = Some(now + TIME_LIMITED.0);
+        self.time_limited_until = Some(now + TIME_LIMITED);
     }
 
-    pub(super) fn has_met_knee(&self) -> bool {
-        !matches!(self.phase, Phase::Starting { .. })
+    /// The calls from now on are of another kind than those that have been measured.
+    pub(super) fn begin_anew(&mut self, priority: Priority) {
+        self.start = self.start.as_ref().map(|_| Start::default());
+        (self.round, self.usual, self.test, self.priority) = (Round::first(), None, None, priority);
     }
 
-    fn start(&mut self, load: &Load) {
-        if let Phase::Starting { .. } = self.phase {
-            let by_hint = 2 * load.hint.unwrap_or(0).min(DOCUMENTED_LIMIT);
-            let first = (FIRST_EACH * load.identities).min(FIRST_TOTAL.1).max(by_hint);
-            self.total = self.total.max(first as f64);
+    /// Calls that have not been measured are assumed to take a second.
+    fn is_careful(&self, load: &Load) -> bool {
+        let priority = self.priority.max(load.priority);
+        let latency = self.latencies[priority as usize].unwrap_or(1.0);
+        load.most_urgent < priority && latency > FELT_FROM[load.most_urgent as usize]
+    }
+
+    fn assumed_knee(&self, load: &Load) -> f64 {
+        let (each, least, most) = FIRST_KNEE;
+        let first = (each * load.identities).clamp(least, most).max(hint(load));
+        if self.start.is_some() { self.knee.max(first as f64) } else { self.knee }
+    }
+
+    fn usual_total(&self, load: &Load) -> f64 {
+        let knee = self.assumed_knee(load);
+        if self.is_careful(load) {
+            // A small backend needs a larger share left free, as its slots come free less often.
+            (knee - 3.0).clamp(0.75 * knee, 0.9 * knee)
+        } else if self.time_limited_until.is_some_and(|until| load.now < until) {
+            knee
+        } else if self.start.is_some() {
+            let (first, further, most) = FIRST_TOTAL;
+            let first = (first + further * load.identities.saturating_sub(2)).min(most);
+            (AT_START * self.knee).max(first.max(2 * hint(load)) as f64)
+        } else {
+            USUALLY * knee
         }
     }
 
-    /// Overshoots the knee by no more than the gain, however late a round shows it.
-    fn ramp_up(&mut self, load: &Load, parts: usize) {
-        let Phase::Starting { is_fresh } = self.phase else { return };
-        let settled = self.base.filter(|_| !self.from_idle);
-        let Some(base) = settled.map(Base::latency).or(self.round.latency()) else { return };
-        self.parts = parts as f64;
-        let serving = self.throughput.answered(base * self.parts, self.total, load.now);
-        self.total = self.total.max(serving * GAIN.1);
+    /// Whether the total is what holds the load at `measure`.
+    fn holds_back(&self, measure: &Measure, load: &Load) -> bool {
+        measure.load > 0.8 * self.usual_total(load)
+    }
 
-        let in_flight = load.total_in_flight as f64;
-        if let Some(settled) = settled.filter(|_| is_fresh)
-            && in_flight > (1.5 * serving).max(0.9 * self.total)
-            && self.throughput.has_levelled(base * self.parts, load.now)
-        {
-            let before = Measure { in_flight, latency: base * in_flight / serving, ..settled.0 };
-            self.test(before, serving);
-            self.begin_round(settled.0.spread);
+    fn count_answer(&mut self, load: &Load, sample: &Sample) {
+        let latency = self.usual.map(|usual| usual.latency).or(self.round.latency());
+        let latency = latency.filter(|_| !self.is_careful(load));
+        let Some((start, latency)) = self.start.as_mut().zip(latency) else { return };
+        let latency = latency * sample.weight as f64;
+        let is_queueing = start.answered(&mut self.knee, latency, load.total_in_flight, load.now);
+        if is_queueing && self.usual.is_some() {
+            self.end_start(self.knee);
         }
     }
 
-    fn adjust(&mut self, now: Measure, at: Instant) {
-        let base = *self.base.insert(self.base.map_or(Base(now), |base| base.allowing_for(now)));
-        let ratio = now.latency / base.latency();
-        if !self.from_idle {
-            self.served = now.in_flight / ratio.max(1.0);
+    /// What the start has found is rough, so a test follows soon.
+    fn end_start(&mut self, knee: f64) {
+        (self.knee, self.start, self.rounds_until_test) = (knee.max(MIN_KNEE), None, 0);
+        (self.usual, self.test, self.round) = (None, None, Round::next(0.0, 0));
+    }
+
+    fn end_round(&mut self, now: Measure, load: &Load) {
+        self.latencies[self.priority as usize] = Some(now.latency * now.weight);
+        let Some(usual) = self.usual else { return self.usual = Some(now) };
+        let Some(test) = self.test.take() else { return self.end_usual_round(usual, now, load) };
+        let Some(result) = test.result else {
+            // No cut is made until the round after the test has shown that the calls are the same.
+            return match test.finding(usual, now) {
+                Some(Finding::AtLeast(_)) | None => self.conclude(test, usual, now, load),
+                _ => self.test = Some(Test { result: Some(now), ..test }),
+            };
+        };
+        let is_same = !now.differs_from(&usual);
+        let usual = *self.usual.insert(if is_same { usual.and(now) } else { now });
+        if is_same || test.direction == Direction::Up && result.is_slower_than(&now) {
+            self.conclude(test, usual, result, load);
+        } else {
+            self.rounds_until_test = 0;
         }
-        let noise = now.error().hypot(base.0.error()).max(0.025);
-        let (is_queueing, is_clear) = (ratio > 1.0 + 2.0 * noise, ratio < 1.0 + noise);
-        match self.phase {
-            _ if self.from_idle && now.in_flight < 0.7 * self.total => {
-                self.base = Some(base.with(now))
+    }
+
+    fn end_usual_round(&mut self, usual: Measure, now: Measure, load: &Load) {
+        let (is_starting, is_careful) = (self.start.is_some(), self.is_careful(load));
+        // At the start the load rises by itself, which is as good as a test. But no queue can raise
+        // latency by more than the load has risen.
+        let may_be_queue = now.latency / usual.latency < 1.3 * now.load / usual.load;
+        match Finding::of(usual, now).filter(|_| is_starting && may_be_queue) {
+            Some(Finding::At(knee) | Finding::AtMost(knee)) => return self.end_start(knee),
+            Some(Finding::AtLeast(knee)) => self.knee = self.knee.max(knee),
+            None => {}
+        }
+        if now.differs_from(&usual) {
+            // Other calls may have another knee. The next round shows whether they have settled.
+            self.usual = Some(now);
+            if !is_careful {
+                self.rounds_until_test = 0;
             }
-            Phase::Testing { before } => self.conclude_test(before, now, base),
-            Phase::Starting { .. } if !is_queueing => {
-                self.base = Some(base.at_similar_load(now));
-                self.phase = Phase::Starting {
-                    is_fresh: !self.throughput.has_levelled(base.latency() * self.parts, at),
-                };
+            return;
+        }
+        let is_at_same_load = (now.load / usual.load).ln().abs() < 0.15;
+        self.usual = Some(if is_at_same_load || is_starting { usual.and(now) } else { now });
+
+        self.rounds_until_test = self.rounds_until_test.saturating_sub(1);
+        let (is_due, is_held) = (self.rounds_until_test == 0, self.holds_back(&now, load));
+        // A load that something else has capped since the start may have been queueing all along.
+        let is_suspect = is_starting && now.load >= FIRST_KNEE.1 as f64;
+        if is_careful && is_held && (is_due || is_starting && self.last_rest.is_none()) {
+            self.begin_test(Direction::Up, false, STEP, load);
+        } else if !is_careful && is_due && (is_held || is_suspect) {
+            self.begin_test(Direction::Down, false, STEP, load);
+        }
+    }
+
+    fn begin_test(&mut self, direction: Direction, has_turned: bool, step: f64, load: &Load) {
+        let usual = self.usual_total(load);
+        let total = match direction {
+            Direction::Up => self.assumed_knee(load).max(usual) * step,
+            Direction::Down => self.usual.map_or(usual, |measure| measure.load.min(usual)) / step,
+        };
+        self.test = Some(Test { total, direction, has_turned, result: None });
+    }
+
+    /// Moves the knee. If the test shows only on which side it lies, another test goes that way.
+    fn conclude(&mut self, test: Test, usual: Measure, result: Measure, load: &Load) {
+        let (old, is_careful) = (self.assumed_knee(load), self.is_careful(load));
+        let could_use_more = match test.direction {
+            Direction::Up => result.load > 0.9 * test.total,
+            Direction::Down => !is_careful && self.holds_back(&usual, load),
+        };
+        let onward = match test.finding(usual, result) {
+            Some(Finding::AtLeast(knee)) => {
+                self.knee = knee.max(old);
+                could_use_more.then_some(Direction::Up)
             }
-            Phase::Growing { gain } if is_clear => {
-                self.base = Some(base.at_similar_load(now));
-                self.grow(now, (gain * gain).min(GAIN.1));
-            }
-            // At the knee there is no queue to measure, and acting on jitter would wear the total down.
-            Phase::Steady
-                if self.time_limited_until.is_some() && ratio < 1.0 + (3.0 * noise).max(0.15) => {}
-            // The callers are the limit, so the base is all there is to learn.
-            _ if now.in_flight < (self.total / 2.0).min(FIRST_TOTAL.0 as f64) => {
-                self.base = Some(base.with(now))
-            }
-            // Something else held the load back, so it says nothing about the total.
-            _ if !is_queueing && now.in_flight < 0.9 * self.total => {
-                self.base = Some(base.at_similar_load(now))
-            }
-            _ if is_clear => {
-                self.base = Some(base.lowered_by(now));
-                self.grow(now, GAIN.0);
-            }
-            phase => {
-                let knee = now.in_flight / ratio;
-                self.untested += 1;
-                if past(knee) < now.in_flight * 0.8 {
-                    // An old base may be for cheaper calls, and a small step is enough to find that out.
-                    let is_fresh = matches!(phase, Phase::Starting { is_fresh: true });
-                    self.test(now, if is_fresh { knee } else { now.in_flight * 0.7 });
-                } else if self.untested
-                    > self.probe_rounds.max(if base.is_from_below(knee) { 8 } else { 0 })
-                {
-                    // A small backend may have been queueing even while the base was measured.
-                    let is_suspect =
-                        self.probe_rounds == PROBE_ROUNDS.0 && 2.0 * base.0.in_flight > knee;
-                    self.test(now, now.in_flight * if is_suspect { 0.6 } else { 0.8 });
-                } else {
-                    let weight = if let Phase::Steady = phase { 0.5 } else { 1.0 };
-                    self.total += (past(knee) - self.total) * weight;
-                    self.phase = Phase::Steady;
+            Some(Finding::AtMost(knee)) => {
+                (self.knee, self.start) = (knee.min(old).max(MIN_KNEE), None);
+                if test.direction == Direction::Down {
+                    self.usual = Some(result);
                 }
+                Some(Direction::Down)
+            }
+            Some(Finding::At(knee)) => {
+                (self.knee, self.start) = (knee.max(MIN_KNEE), None);
+                None
+            }
+            None => None,
+        };
+        match onward {
+            Some(Direction::Up) if is_careful => {
+                self.begin_test(Direction::Up, test.has_turned, STEP, load)
+            }
+            Some(way) if way == test.direction => {
+                self.begin_test(way, test.has_turned, STEP * STEP, load)
+            }
+            Some(way) if !test.has_turned => self.begin_test(way, true, STEP, load),
+            _ => {
+                // A careful test that meets a queue delays more urgent calls, so it is seldom repeated.
+                let rest = if is_careful
+                    && test.direction == Direction::Up
+                    && result.is_slower_than(&usual)
+                {
+                    REST.1
+                } else if (self.knee / old).ln().abs() > 0.15 {
+                    REST.0
+                } else {
+                    self.last_rest.map_or(REST.0, |rest| (4 * rest).min(REST.1))
+                };
+                (self.rounds_until_test, self.last_rest) = (rest, Some(rest));
             }
         }
-    }
-
-    fn grow(&mut self, from: Measure, gain: f64) {
-        self.total = self.total.max(from.in_flight * gain + 0.5);
-        self.phase = Phase::Growing { gain };
-    }
-
-    fn test(&mut self, before: Measure, total: f64) {
-        self.total = total.max(before.in_flight * 0.45).max(MIN_TOTAL);
-        self.phase = Phase::Testing { before };
-    }
-
-    fn conclude_test(&mut self, before: Measure, now: Measure, old: Base) {
-        let eased = (before.in_flight / now.in_flight).ln();
-        let excess = (before.latency / old.latency()).ln();
-        let relief = (before.latency / now.latency).ln();
-        let base = if relief < 0.3 * eased.min(excess) {
-            // Load made no difference, so neither round met a queue.
-            old.with(before).with(now)
-        } else if eased < excess + 0.05 || relief > 0.8 * eased {
-            // The load was not clearly below the knee, so calls may be queueing still.
-            old.lowered_by(now)
-        } else {
-            old.with(now)
-        };
-        self.base = Some(base);
-
-        let knee = (before.in_flight * base.latency() / before.latency).min(before.in_flight);
-        let has_moved = (base.latency() / old.latency()).ln().abs() > 0.1;
-        if has_moved {
-            self.probe_rounds = PROBE_ROUNDS.0;
-        } else if eased > excess + 0.05 {
-            self.probe_rounds = (self.probe_rounds * 4).min(PROBE_ROUNDS.1);
-        }
-        self.untested = 0;
-        self.found_knee = (relief > 3.0 * now.error()).then_some(knee);
-        if past(knee) < now.in_flight * 0.8 {
-            self.test(now, knee);
-        } else {
-            self.total = past(knee);
-            self.phase = Phase::Steady;
-        }
-    }
-
-    fn begin_round(&mut self, spread: f64) {
-        // Precision matters once the total has settled; until then, speed does.
-        let share = match self.phase {
-            Phase::Steady => 1.0,
-            Phase::Testing { before } if self.total > 0.75 * before.in_flight => 1.0,
-            _ => 0.4,
-        };
-        let size = (spread / WANTED_ERROR).powi(2).max(self.total * share) as usize;
-        (self.round, self.from_idle) = (Round::new(size.clamp(ROUND.0, ROUND.1), false), false);
     }
 }
 
-fn past(knee: f64) -> f64 {
-    (knee * SURPLUS + 0.5).max(MIN_TOTAL)
+impl Test {
+    fn finding(&self, usual: Measure, result: Measure) -> Option<Finding> {
+        match self.direction {
+            Direction::Up => Finding::of(usual, result),
+            Direction::Down => Finding::of(result, usual),
+        }
+    }
+}
+
+fn hint(load: &Load) -> usize {
+    load.hint.unwrap_or(0).min(DOCUMENTED_LIMIT)
 }
 
 impl Default for Gradient {
@@ -285,46 +312,31 @@ impl Default for Gradient {
 
 impl Sizing for Gradient {
     fn limit(&self, load: &Load) -> usize {
-        let is_time_limited =
-            self.time_limited_until.is_some() && matches!(self.phase, Phase::Steady);
-        load.share_of(
-            (self.total * if is_time_limited { TIME_LIMITED.1 } else { 1.0 }).round() as usize
-        )
+        load.share_of(self.total(load).round().max(1.0) as usize)
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
-        self.start(load);
         // Whatever comes after a lull may be another kind of work.
-        if load.total_in_flight == 1 && self.total > 2.0 * MIN_TOTAL {
-            let size = ((self.total / 3.0) as usize).clamp(ROUND.0, ROUND.1);
-            (self.round, self.from_idle) = (Round::new(size, true), true);
-            self.throughput = Throughput::default();
-            if let Phase::Starting { is_fresh } = &mut self.phase {
-                (*is_fresh, self.base) = (true, None);
-            }
+        if self.start.is_some() && load.total_in_flight == 1 {
+            self.begin_anew(load.priority);
         }
         self.round.sent(attempt, load.total_in_flight);
     }
 
     fn ended(&mut self, load: &Load, sample: &Sample) {
-        self.start(load);
-        let is_over = self.round.ended(sample.attempt, sample.per_part());
-        if is_over {
-            self.time_limited_until.take_if(|until| *until <= load.now);
-            let measure = self.round.measure();
-            if let Some(measure) = measure {
-                self.adjust(measure, load.now);
+        if self.round.ended(sample) {
+            let (before, measure) = (self.usual, self.round.measure());
+            match measure {
+                Some(measure) => self.end_round(measure, load),
+                None => self.test = None,
             }
+            tracing::trace!(self.knee, ?self.test, ?measure, "resized");
             // A round that straddles a change of cost looks more jittery than either side of it.
-            let spreads = measure
-                .into_iter()
-                .chain(self.base.map(|base| base.0))
-                .map(|measure| measure.spread);
-            self.begin_round(spreads.reduce(f64::min).unwrap_or(0.0));
-            tracing::trace!(total = self.total, phase = ?self.phase, ?measure, "resized");
+            let spread = before.into_iter().chain(measure).map(|of| of.spread).reduce(f64::min);
+            self.round = Round::next(spread.unwrap_or(0.0), load.total_in_flight);
         }
         match sample.verdict {
-            Some(Verdict::Answered) => self.ramp_up(load, sample.parts),
+            Some(Verdict::Answered) => self.count_answer(load, sample),
             Some(Verdict::Throttled(throttle)) if throttle.kind == ThrottleKind::ExecutionTime => {
                 self.note_time_limit(load.now);
             }

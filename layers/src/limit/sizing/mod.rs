@@ -4,12 +4,12 @@ mod aimd;
 mod auto;
 mod combine;
 mod gradient;
-mod interactive;
 mod round;
-mod throughput;
+mod start;
 
 pub use aimd::Aimd;
 pub use auto::Auto;
+pub(crate) use auto::leaving_room;
 pub use combine::{Bounded, Smallest};
 pub use gradient::Gradient;
 
@@ -96,6 +96,10 @@ pub struct Load {
     pub hint: Option<usize>,
     /// The priority of the request in question.
     pub priority: Priority,
+    /// The most urgent priority that the pool expects: see [`GateContext::most_urgent`].
+    ///
+    /// [`GateContext::most_urgent`]: crate::gate::GateContext::most_urgent
+    pub most_urgent: Priority,
     /// The present.
     pub now: Instant,
 }
@@ -104,8 +108,16 @@ impl Load {
     /// The only identity, with this many `Normal` calls in flight. For a test, which can then set
     /// the other fields.
     pub fn new(in_flight: usize, now: Instant) -> Self {
-        let (priority, total_in_flight) = (Priority::Normal, in_flight);
-        Self { identity: 0, in_flight, total_in_flight, identities: 1, hint: None, priority, now }
+        Self {
+            identity: 0,
+            in_flight,
+            total_in_flight: in_flight,
+            identities: 1,
+            hint: None,
+            priority: Priority::Normal,
+            most_urgent: Priority::Normal,
+            now,
+        }
     }
 
     /// The identity's limit, if all identities together may have `total` calls in flight.
@@ -128,6 +140,8 @@ pub struct Sample {
     pub latency: Duration,
     /// The requests that it carried: more than one if [`BatchLayer`](crate::BatchLayer) filled it.
     pub parts: usize,
+    /// Its [`Weight`](crate::Weight), or for a batch its parts.
+    pub weight: usize,
     /// What it showed. `None` if it was not sent, or if its reply was not heard.
     pub verdict: Option<Verdict>,
 }
@@ -136,7 +150,15 @@ impl Sample {
     /// An attempt of one request that was sent alone. For a test, which can then set the other
     /// fields.
     pub fn new(attempt: u64, sent: Instant, latency: Duration, verdict: Verdict) -> Self {
-        Self { attempt, sent, in_flight_when_sent: 1, latency, parts: 1, verdict: Some(verdict) }
+        Self {
+            attempt,
+            sent,
+            in_flight_when_sent: 1,
+            latency,
+            parts: 1,
+            weight: 1,
+            verdict: Some(verdict),
+        }
     }
 
     #[inline]
@@ -147,18 +169,15 @@ impl Sample {
             in_flight_when_sent: attempt.in_flight,
             latency: outcome.latency,
             parts: attempt.parts.into(),
+            weight: attempt.weight.into(),
             verdict: outcome.verdict,
         }
     }
 
-    /// The latency in seconds, if it says anything about the server's speed.
-    fn answered_in(&self) -> Option<f64> {
-        (self.verdict == Some(Verdict::Answered)).then_some(self.latency.as_secs_f64())
-    }
-
-    /// The same for each part, so that fuller batches do not pass for a queue.
-    fn per_part(&self) -> Option<f64> {
-        Some(self.answered_in()? / self.parts as f64)
+    /// In seconds, if it says anything about the server's speed.
+    fn latency_per_weight(&self) -> Option<f64> {
+        let is_answered = self.verdict == Some(Verdict::Answered);
+        is_answered.then(|| self.latency.as_secs_f64() / self.weight.max(1) as f64)
     }
 }
 

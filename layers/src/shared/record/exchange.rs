@@ -3,12 +3,10 @@
 //! A worker states all that it holds each time, so an exchange can be repeated after an error, and
 //! mends whatever the store has lost or taken back.
 
-use super::{
-    Amounts, Answer, CLASSES, Class, Draft, HEARTBEAT, Millis, ObservedLimit, REQUESTS, Record,
-    Settings, Slot, TIME, Worker, Write, millis,
-    rules::{Obstacle, Outlook},
-};
+use super::{Answer, Draft, HEARTBEAT, Record, Settings, Slot, Worker, Write, rules::Obstacle};
 use crate::{
+    Priority,
+    budget::{ByPriority, Charge, Millis, Outlook, millis},
     classify::{ThrottleKind, Verdict},
     limit::MIN_LIMIT,
 };
@@ -24,8 +22,10 @@ pub(in crate::shared) struct Report {
     pub(in crate::shared) held: Vec<Slot>,
     pub(in crate::shared) ended: Vec<End>,
     pub(in crate::shared) asks: Vec<Slot>,
-    /// The classes that have more requests waiting.
-    pub(in crate::shared) wants: [bool; 2],
+    /// The priorities that have more requests waiting.
+    pub(in crate::shared) wants: ByPriority<bool>,
+    /// When the worker last had a request of each priority.
+    pub(in crate::shared) last_request: ByPriority<Option<Instant>>,
     pub(in crate::shared) pause: Option<Instant>,
     pub(in crate::shared) outlook: Outlook,
     /// Its last exchange failed.
@@ -37,20 +37,20 @@ pub(in crate::shared) struct Report {
 #[derive(Clone)]
 pub(in crate::shared) struct End {
     pub(in crate::shared) slot: Slot,
-    pub(in crate::shared) verdict: Option<Verdict>,
-    pub(in crate::shared) may_have_run: bool,
-    /// The server may still be working on it.
-    pub(in crate::shared) runs_on: bool,
-    pub(in crate::shared) took: Millis,
+    pub(in crate::shared) charge: Charge,
     pub(in crate::shared) parts: u16,
-    /// What had been spent, and the slots in use, when it was admitted.
-    pub(in crate::shared) spent_before: Amounts,
+    pub(in crate::shared) weight: u16,
+    /// The slots in use when it was admitted.
     pub(in crate::shared) in_use_before: usize,
 }
 
 pub(in crate::shared) struct View {
-    pub(in crate::shared) room: [(usize, Obstacle); 2],
-    pub(in crate::shared) next_look: [Millis; 2],
+    pub(in crate::shared) room: ByPriority<(usize, Obstacle)>,
+    pub(in crate::shared) next_look: ByPriority<Millis>,
+    /// Requests had better go as another identity, if they can.
+    pub(in crate::shared) is_exploring: ByPriority<bool>,
+    /// The slots that are kept for waiting workers. `None` unless some wait for a slot.
+    pub(in crate::shared) in_handover: Option<usize>,
     /// The least time until a budget that was set, and is spent, has room again.
     pub(in crate::shared) refills_in: Option<Millis>,
 }
@@ -58,16 +58,8 @@ pub(in crate::shared) struct View {
 impl End {
     /// For a slot that the store may have granted without the worker hearing of it.
     pub(in crate::shared) fn unused(slot: Slot) -> Self {
-        Self {
-            slot,
-            verdict: None,
-            may_have_run: false,
-            runs_on: false,
-            took: 0,
-            parts: 1,
-            spent_before: [0; 2],
-            in_use_before: 0,
-        }
+        let charge = Charge { priority: slot.priority, ..Charge::default() };
+        Self { slot, charge, parts: 1, weight: 1, in_use_before: 0 }
     }
 }
 
@@ -95,25 +87,34 @@ impl Draft {
             worker == report.worker && report.held.iter().any(|s| s.id == slot)
         });
 
-        let mut wants = report.wants;
-        if wants[Class::Interactive as usize]
-            || report.asks.iter().any(|ask| ask.class == Class::Interactive)
-        {
-            record.last_interactive = record
-                .last_interactive
-                .filter(|at| at + HEARTBEAT > record.now)
-                .or(Some(record.now));
+        for (known, own) in record.last_request.iter_mut().zip(report.last_request) {
+            let own = own.map(|at| record.now.saturating_sub(millis(now - at)));
+            // Each change costs a write.
+            if own > known.map(|at| at + HEARTBEAT) {
+                *known = own;
+            }
         }
+        let mut wants = report.wants;
         for ask in &report.asks {
-            wants[ask.class as usize] |= !record.grant(index, ask, report.outlook);
+            wants[ask.priority as usize] |= !record.grant(index, ask, report.outlook);
         }
         for (since, wants) in record.workers[index].waiting.iter_mut().zip(wants) {
             *since = wants.then(|| since.unwrap_or(record.now));
         }
-        let room = CLASSES.map(|class| record.room_for(index, class, report.outlook));
+        let room = Priority::ALL.map(|priority| record.room_for(index, priority, report.outlook));
+        let is_exploring = |priority| {
+            record
+                .account
+                .is_exploring(&record.demand(priority), &record.terms(), || report.outlook)
+        };
         View {
             room,
-            refills_in: record.refills_in(),
+            in_handover: record.in_handover(report.outlook),
+            is_exploring: Priority::ALL.map(is_exploring),
+            refills_in: record
+                .account
+                .refills_at(&record.terms())
+                .map(|at| at.saturating_sub(record.now)),
             next_look: room.map(|(_, obstacle)| record.next_look(obstacle)),
         }
     }
@@ -138,7 +139,7 @@ impl Record {
                     settings,
                     seen,
                     slots: Vec::new(),
-                    waiting: [None; 2],
+                    waiting: [None; _],
                 });
                 self.workers.len() - 1
             }
@@ -146,23 +147,23 @@ impl Record {
     }
 
     fn grant(&mut self, index: usize, ask: &Slot, outlook: Outlook) -> bool {
-        let has_room = self.room_for(index, ask.class, outlook).0 > 0;
+        let has_room = self.room_for(index, ask.priority, outlook).0 > 0;
         if has_room {
             self.serial += 1;
             let mut slot = Slot { serial: self.serial, ..ask.clone() };
             slot.write.iter_mut().for_each(|write| write.sent = self.store_time);
             self.workers[index].slots.push(slot);
-            self.workers[index].waiting[ask.class as usize] = None;
+            self.workers[index].waiting[ask.priority as usize] = None;
         }
         has_room
     }
 
     /// A slot that is no longer the worker's has been accounted for, and frees no other.
     fn end(&mut self, index: usize, end: &End) {
-        let (class, worker) = (end.slot.class, &mut self.workers[index]);
+        let (Charge { verdict, runs_on, took, .. }, worker) =
+            (end.charge, &mut self.workers[index]);
         let id = (worker.id, end.slot.id);
-        let is_unknown =
-            end.runs_on || matches!(end.verdict, Some(Verdict::Failed | Verdict::Interrupted));
+        let is_unknown = runs_on || matches!(verdict, Some(Verdict::Failed | Verdict::Interrupted));
         let is_its_slot = |slot: &Slot| slot.id == end.slot.id && !slot.is_draining;
         let Some(at) = worker.slots.iter().position(is_its_slot) else {
             if !is_unknown {
@@ -171,13 +172,8 @@ impl Record {
             return;
         };
         let (slot, settings) = (worker.slots.swap_remove(at), worker.settings.clone());
-        if end.may_have_run {
-            self.charge(
-                class,
-                if end.runs_on { end.took.max(self.cost_of(class)) } else { end.took },
-            );
-        }
-        if end.runs_on {
+        self.account.charge(&end.charge, &self.terms());
+        if runs_on {
             self.abandon(id, &settings, self.now);
         }
         if is_unknown {
@@ -187,7 +183,7 @@ impl Record {
                 &settings,
             );
         } else if let Some(write) =
-            slot.write.filter(|w| w.request_id.is_some() && end.verdict == Some(Verdict::Answered))
+            slot.write.filter(|w| w.request_id.is_some() && verdict == Some(Verdict::Answered))
         {
             // An idempotent write has been replayed.
             self.unconfirmed.retain(|entry| {
@@ -197,36 +193,19 @@ impl Record {
             });
         }
 
-        let sent = self.now.saturating_sub(end.took);
-        match end.verdict {
+        let sent = self.now.saturating_sub(took);
+        match verdict {
             Some(Verdict::Answered) => {
                 self.answers.drain(..self.answers.len().saturating_sub(MAX_ANSWERS - 1));
-                self.answers.push(Answer {
-                    serial: end.slot.serial,
-                    class,
-                    took: end.took,
-                    parts: end.parts,
-                });
-                let cost = &mut self.cost[class as usize];
-                *cost = Some(cost.map_or(end.took, |mean| (7 * mean + end.took + 4) / 8));
-                self.proven = [REQUESTS, TIME].map(|which| match self.observed_limits[which] {
-                    Some(observed) if sent <= observed.at => self.proven[which],
-                    _ => self.proven[which].max(end.spent_before[which]),
-                });
+                self.answers.push(Answer(end.slot.serial, end.slot.priority, took, end.weight));
             }
-            Some(Verdict::Throttled(throttle)) => match throttle.kind {
-                ThrottleKind::Requests => self.learn(REQUESTS, sent),
-                ThrottleKind::ExecutionTime => self.learn(TIME, sent),
-                ThrottleKind::Concurrency
-                    if end.in_use_before > MIN_LIMIT
-                        && self.concurrency_refusal.is_none_or(|l| l.at < sent) =>
-                {
-                    let level = end.in_use_before as u64;
-                    self.concurrency_refusal =
-                        Some(ObservedLimit { level, at: self.now, confirmed: false });
-                }
-                _ => {}
-            },
+            Some(Verdict::Throttled(throttle))
+                if throttle.kind == ThrottleKind::Concurrency
+                    && end.in_use_before > MIN_LIMIT
+                    && self.concurrency_refusal.is_none_or(|(_, at)| at < sent) =>
+            {
+                self.concurrency_refusal = Some((end.in_use_before, self.now));
+            }
             _ => {}
         }
     }

@@ -4,41 +4,36 @@
 //! [`FORMAT`], and a migration from the old one.
 
 mod exchange;
+mod migration;
 mod recovery;
 mod rules;
 mod transaction;
 
 pub(super) use exchange::{End, Report, View};
-pub(super) use rules::{Obstacle, Outlook, Source};
+pub(super) use rules::{Obstacle, Source};
 pub(super) use transaction::{Draft, STORE_TIMEOUT, transact};
 
+use crate::{
+    Priority,
+    budget::{Account, ByPriority, Millis},
+};
 use serde::{Deserialize, Serialize};
-use std::time::Duration;
 
-const FORMAT: u32 = 1;
-
-/// A time on the record's own clock, or a length of time, in milliseconds.
-pub(super) type Millis = u64;
-
-/// Requests, and milliseconds of execution.
-pub(super) type Amounts = [u64; 2];
-pub(super) const REQUESTS: usize = 0;
-pub(super) const TIME: usize = 1;
+const FORMAT: u32 = 2;
 
 pub(super) const HEARTBEAT: Millis = 1000;
 const DEAD_AFTER: Millis = 15_000;
+const CONCURRENCY_REFUSAL_MEMORY: Millis = 3_600_000;
 const MAX_UNCONFIRMED: usize = 200;
 
-/// The kinds of work that the record tells apart, as an index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Class {
-    #[serde(rename = "live")]
+/// A priority as the record writes it.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Priority", rename_all = "lowercase")]
+enum PriorityName {
     Interactive,
-    Other,
+    Normal,
+    Background,
 }
-
-pub(super) const CLASSES: [Class; 2] = [Class::Interactive, Class::Other];
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Record {
@@ -63,23 +58,15 @@ pub(super) struct Record {
     pub(super) unconfirmed: Vec<Unconfirmed>,
     pub(super) unconfirmed_dropped: u64,
 
-    /// When each bucket leaves the window, and what each class has spent in it.
-    spent: Vec<(Millis, [Amounts; 2])>,
+    pub(super) account: Account,
     /// The last serial that a slot was given.
     pub(super) serial: u64,
     /// The latest answers, for sizing the limit.
     pub(super) answers: Vec<Answer>,
-    /// The smoothed latency of each class.
-    cost: [Option<Millis>; 2],
-    #[serde(rename = "last_live")]
-    last_interactive: Option<Millis>,
-    #[serde(rename = "lessons")]
-    observed_limits: [Option<ObservedLimit>; 2],
-    /// The most that had been spent when an answered call was sent, since the last refusal.
-    proven: Amounts,
-    /// The calls in flight at the latest concurrency refusal.
-    #[serde(rename = "crowded")]
-    concurrency_refusal: Option<ObservedLimit>,
+    /// When a worker last had a request of each priority, to within a heartbeat.
+    last_request: ByPriority<Option<Millis>>,
+    /// The calls in flight at the latest concurrency refusal, and when that was.
+    concurrency_refusal: Option<(usize, Millis)>,
 }
 
 /// What an operator has set.
@@ -96,8 +83,8 @@ pub(super) struct Worker {
     pub(super) settings: Settings,
     pub(super) seen: Millis,
     pub(super) slots: Vec<Slot>,
-    /// Since when each class has wanted a slot without getting one.
-    pub(super) waiting: [Option<Millis>; 2],
+    /// Since when each priority has wanted a slot without getting one.
+    pub(super) waiting: ByPriority<Option<Millis>>,
 }
 
 /// What a worker says of itself.
@@ -113,9 +100,8 @@ pub(super) struct Settings {
     pub(super) hold: Millis,
     /// Its mean calls in flight, in tenths.
     pub(super) load: u32,
-    /// The limit that it would set for each class.
-    #[serde(rename = "advice")]
-    pub(super) suggested_limits: [usize; 2],
+    /// The limit that it would set for each priority.
+    pub(super) suggested_limits: ByPriority<usize>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -123,7 +109,8 @@ pub(super) struct Slot {
     /// Among those of its worker, and among those of the record.
     pub(super) id: u64,
     pub(super) serial: u64,
-    pub(super) class: Class,
+    #[serde(with = "PriorityName")]
+    pub(super) priority: Priority,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) write: Option<Write>,
     /// It has been answered, and is kept for the response body.
@@ -141,27 +128,15 @@ pub(super) struct Write {
     pub(super) sent: Millis,
 }
 
-/// A call that was answered. Its JSON is an array, since a record holds dozens.
+/// A call that was answered: its serial, priority, latency and weight. It is a tuple, since a record
+/// holds dozens.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(from = "(u64, Class, Millis, u16)", into = "(u64, Class, Millis, u16)")]
-pub(super) struct Answer {
-    pub(super) serial: u64,
-    pub(super) class: Class,
-    pub(super) took: Millis,
-    pub(super) parts: u16,
-}
-
-impl From<(u64, Class, Millis, u16)> for Answer {
-    fn from((serial, class, took, parts): (u64, Class, Millis, u16)) -> Self {
-        Self { serial, class, took, parts }
-    }
-}
-
-impl From<Answer> for (u64, Class, Millis, u16) {
-    fn from(Answer { serial, class, took, parts }: Answer) -> Self {
-        (serial, class, took, parts)
-    }
-}
+pub(super) struct Answer(
+    pub(super) u64,
+    #[serde(with = "PriorityName")] pub(super) Priority,
+    pub(super) Millis,
+    pub(super) u16,
+);
 
 /// A worker's id, and that of one of its slots.
 pub(super) type SlotId = (u64, u64);
@@ -181,15 +156,6 @@ pub(super) struct Unconfirmed {
     pub(super) write: Write,
 }
 
-/// The level at which the server refused.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(super) struct ObservedLimit {
-    pub(super) level: u64,
-    pub(super) at: Millis,
-    /// It refused at this level before.
-    confirmed: bool,
-}
-
 impl Record {
     /// Does what has come due.
     pub(super) fn expire(&mut self) {
@@ -205,14 +171,14 @@ impl Record {
             self.workers.extract_if(.., is_dead).collect::<Vec<_>>()
         {
             for slot in slots {
-                self.charge(slot.class, self.cost_of(slot.class));
+                self.account.spend(slot.priority, 0, true, &self.terms());
                 self.abandon((id, slot.id), &settings, seen + DEAD_AFTER);
                 self.doubt((id, slot.id), slot.write, &settings);
             }
         }
         self.orphans.retain(|orphan| orphan.until.is_none_or(|until| now < until));
-        self.spent.retain(|&(expires, _)| now < expires);
-        self.forget_old_observed_limits();
+        self.account.expire(&self.terms());
+        self.concurrency_refusal.take_if(|(_, at)| *at + CONCURRENCY_REFUSAL_MEMORY <= now);
     }
 
     /// Forgets an orphan and its unconfirmed write. Returns whether there was either.
@@ -248,11 +214,6 @@ impl Worker {
     fn is_heard_from(&self, now: Millis) -> bool {
         now < self.seen.saturating_add(2 * HEARTBEAT)
     }
-}
-
-/// Rounds up, and stays far from overflow.
-pub(super) fn millis(duration: Duration) -> Millis {
-    duration.as_micros().div_ceil(1000).min(1 << 48) as u64
 }
 
 /// Keeps a record small, whatever callers name things.

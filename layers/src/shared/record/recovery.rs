@@ -1,7 +1,8 @@
 //! What a worker can put right: a store that has lost data, a clock that has jumped, and heartbeats
 //! that an outage kept from coming.
 
-use super::{Draft, HEARTBEAT, Millis, ObservedLimit, OperatorSettings, Orphan, Record, Worker};
+use super::{Draft, HEARTBEAT, OperatorSettings, Orphan, Record, Worker};
+use crate::budget::Millis;
 use uuid::Uuid;
 
 /// The time in which every worker that is running reaches a store that is up.
@@ -49,7 +50,7 @@ impl Draft {
             if record.workers.iter().all(|known| known.id != worker.id) {
                 record.workers.push(Worker {
                     seen: record.now,
-                    waiting: [None; 2],
+                    waiting: [None; _],
                     ..worker.clone()
                 });
             }
@@ -66,25 +67,17 @@ impl Draft {
 impl Record {
     /// Keeps the stricter of the two in everything. `time` converts from the copy's clock.
     fn restore(&mut self, copy: &Self, time: impl Fn(Millis) -> Millis) {
-        let observed =
-            |observed: ObservedLimit| ObservedLimit { at: time(observed.at), ..observed };
         self.paused_until = self.paused_until.max(time(copy.paused_until));
         self.serial = self.serial.max(copy.serial);
-        self.last_interactive = self.last_interactive.max(copy.last_interactive.map(&time));
+        for (own, theirs) in self.last_request.iter_mut().zip(copy.last_request) {
+            *own = theirs.map(&time).max(*own);
+        }
         if copy.orders.at > 0 && time(copy.orders.at) > self.orders.at {
             self.orders = OperatorSettings { at: time(copy.orders.at), ..copy.orders };
         }
-        self.concurrency_refusal =
-            self.concurrency_refusal.or(copy.concurrency_refusal.map(observed));
-        for which in 0..2 {
-            self.observed_limits[which] =
-                self.observed_limits[which].or(copy.observed_limits[which].map(observed));
-            self.cost[which] = self.cost[which].or(copy.cost[which]);
-        }
-        for &(expires, theirs) in &copy.spent {
-            let own = self.bucket(time(expires));
-            *own = theirs.max(*own);
-        }
+        let refusal = copy.concurrency_refusal.map(|(level, at)| (level, time(at)));
+        self.concurrency_refusal = self.concurrency_refusal.or(refusal);
+        self.account.restore(&copy.account, &time);
         for orphan in &copy.orphans {
             if self.orphans.iter().all(|known| known.slot != orphan.slot) {
                 self.orphans.push(Orphan { until: orphan.until.map(&time), ..*orphan });

@@ -1,7 +1,10 @@
 //! Reads a record, moves its clock, changes it and writes it back, in one step of a store.
 
-use super::{FORMAT, Millis, Record, millis, recovery::RECOVERY};
-use crate::shared::{Scope, Store};
+use super::{FORMAT, Record, migration::from_format_1, recovery::RECOVERY};
+use crate::{
+    budget::{Millis, millis},
+    shared::{Scope, Store},
+};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use std::{
@@ -82,11 +85,16 @@ fn decode(bytes: &[u8]) -> Result<Record, BoxError> {
         Ok(record) => Some(record.format),
         Err(_) => serde_json::from_slice(bytes).ok().map(|Header { format }| format),
     };
+    let damaged = |error| format!("its record is damaged: {error}").into();
     match format {
         Some(format) if format > FORMAT => Err(format!(
             "its record has format {format}, and this release reads up to {FORMAT}; upgrade this worker"
         )
         .into()),
-        _ => record.map_err(|error| format!("its record is damaged: {error}").into()),
+        Some(1) => {
+            let migrated = serde_json::from_slice(bytes).ok().and_then(from_format_1);
+            serde_json::from_value(migrated.unwrap_or_default()).map_err(damaged)
+        }
+        _ => record.map_err(damaged),
     }
 }

@@ -10,11 +10,12 @@ use crate::{
         Attempt, AttemptOutcome, Closed, Confirmation, GateContext, Identities, Identity,
         IdentityId, PerIdentity, PoolGate, Report, RequestHead, SlotUse,
     },
+    budget::Charge,
     pool::IdentitySnapshot,
     receipt::REQUEST_ID,
     shared::{
         SharedBudget,
-        record::{Class, End, Slot, Write, clip, millis},
+        record::{End, Slot, Write, clip},
     },
 };
 use parking_lot::Mutex;
@@ -58,10 +59,6 @@ impl Worker {
     }
 }
 
-fn class_of(priority: Priority) -> Class {
-    if priority == Priority::Interactive { Class::Interactive } else { Class::Other }
-}
-
 impl PoolGate for SharedGate {
     fn check(
         &mut self,
@@ -77,7 +74,7 @@ impl PoolGate for SharedGate {
         if let Some(failure) = &link.failure {
             identity.last_failure = Some(failure.cause.clone());
         }
-        link.poll(class_of(priority), cx.now).inspect_err(|_| worker.schedule(&self.0, cx))
+        link.poll(priority, cx.now).inspect_err(|_| worker.schedule(&self.0, cx))
     }
 
     fn on_admit(&mut self, attempt: &Attempt) {
@@ -115,7 +112,7 @@ impl PoolGate for SharedGate {
                 let slot = Slot {
                     id: attempt.serial.0,
                     serial: 0,
-                    class: class_of(attempt.priority),
+                    priority: attempt.priority,
                     write,
                     is_draining: false,
                 };
@@ -146,12 +143,9 @@ impl PoolGate for SharedGate {
             }
             link.ended.push(End {
                 slot: grant.slot,
-                verdict: outcome.verdict,
-                may_have_run: outcome.may_have_run(),
-                runs_on: outcome.slot_use == SlotUse::Abandoned,
-                took: millis(outcome.latency),
+                charge: Charge::of(attempt, outcome, grant.spent_before),
                 parts: attempt.parts,
-                spent_before: grant.spent_before,
+                weight: attempt.weight,
                 in_use_before: grant.in_use_before,
             });
             // The process may exit as soon as it has its last response.

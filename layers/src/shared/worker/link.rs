@@ -1,10 +1,11 @@
 //! A worker's side of one scope: what it holds, what it has yet to say, and what it last heard.
 
 use crate::{
-    Backoff,
+    Backoff, Priority,
     admission::{Closed, Severity},
+    budget::{Amounts, ByPriority},
     clock::after,
-    shared::record::{Amounts, CLASSES, Class, End, HEARTBEAT, Obstacle, Record, Slot, View},
+    shared::record::{End, HEARTBEAT, Obstacle, Record, Slot, View},
 };
 use std::{collections::BTreeMap, sync::Arc, task::Waker, time::Duration};
 use tokio::{sync::oneshot, time::Instant};
@@ -22,10 +23,10 @@ pub(super) struct Link {
     pub(super) ended: Vec<End>,
     /// The latest pause of the worker's own, and whether the store has heard of it.
     pub(super) pause: Option<(Instant, bool)>,
-    /// The classes for which the gate has been found closed since the last exchange, and those that
+    /// The priorities for which the gate has been found closed since the last exchange, and those that
     /// the store has heard of.
-    pub(super) wants: [bool; 2],
-    pub(super) told_wants: [bool; 2],
+    pub(super) wants: ByPriority<bool>,
+    pub(super) told_wants: ByPriority<bool>,
     pub(super) heard: Option<Heard>,
     pub(super) failure: Option<Failure>,
     /// The number of the exchange that is under way, and when to stop waiting for it.
@@ -74,8 +75,8 @@ impl Link {
             calls: BTreeMap::new(),
             ended: Vec::new(),
             pause: None,
-            wants: [false; 2],
-            told_wants: [false; 2],
+            wants: [false; _],
+            told_wants: [false; _],
             heard: None,
             failure: None,
             exchange: None,
@@ -86,7 +87,7 @@ impl Link {
     }
 
     /// Whether the store is likely to grant one more slot.
-    pub(super) fn poll(&mut self, class: Class, now: Instant) -> Result<(), Closed> {
+    pub(super) fn poll(&mut self, priority: Priority, now: Instant) -> Result<(), Closed> {
         self.last_active = now;
         let pending =
             self.calls.values().filter(|call| matches!(call, Call::Offered | Call::Asking { .. }));
@@ -94,14 +95,17 @@ impl Link {
         let closed = match (&self.failure, &self.heard) {
             (Some(_), _) => Closed::new(Severity::Broken, "the shared budget cannot be used"),
             (None, None) => asking,
-            (None, Some(heard)) => match heard.view.room[class as usize] {
-                (room, _) if room > pending.count() => return Ok(()),
+            (None, Some(heard)) => match heard.view.room[priority as usize] {
+                (room, _) if room > pending.count() => {
+                    let is_exploring = heard.view.is_exploring[priority as usize];
+                    return if is_exploring { Err(Closed::last_resort()) } else { Ok(()) };
+                }
                 _ if let Some(end) = heard.pause_end().filter(|&end| now < end) => {
                     let reason = "every usable identity is paused by throttling";
                     Closed::new(Severity::Paused, reason).until(end)
                 }
                 // Not even a request that fails fast is to fail on old news.
-                _ if !self.told_wants[class as usize] && (now > heard.at || self.has_news()) => {
+                _ if !self.told_wants[priority as usize] && (now > heard.at || self.has_news()) => {
                     asking
                 }
                 (_, Obstacle::Recovering) => asking,
@@ -120,7 +124,7 @@ impl Link {
                 }
             },
         };
-        self.wants[class as usize] = true;
+        self.wants[priority as usize] = true;
         Err(closed)
     }
 
@@ -146,10 +150,11 @@ impl Link {
         let Some(heard) = self.heard.as_ref().filter(|_| !is_urgent) else {
             return is_urgent.then_some(now);
         };
-        let looks = CLASSES.into_iter().filter(|&class| self.told_wants[class as usize]);
+        let looks =
+            Priority::ALL.into_iter().filter(|&priority| self.told_wants[priority as usize]);
 
         let waits = looks
-            .map(|class| heard.view.next_look[class as usize])
+            .map(|priority| heard.view.next_look[priority as usize])
             .chain(self.is_active(now).then_some(HEARTBEAT));
         waits.min().map(|wait| heard.at + Duration::from_millis(wait))
     }
@@ -168,10 +173,10 @@ impl Link {
 
     /// Keeps no stale news for a worker that has stopped listening.
     pub(super) fn go_idle(&mut self) {
-        (self.wants, self.told_wants, self.is_outdated) = ([false; 2], [false; 2], false);
+        (self.wants, self.told_wants, self.is_outdated) = ([false; _], [false; _], false);
         let Some(heard) = &mut self.heard else { return self.failure = None };
         if self.failure.take().is_some() {
-            heard.view.room = [(0, Obstacle::Full); 2];
+            heard.view.room = [(0, Obstacle::Full); _];
         }
         if !heard.record.workers.is_empty() {
             Arc::make_mut(&mut heard.record).workers.clear();
@@ -200,10 +205,10 @@ impl Link {
             .filter_map(|call| if let Call::Granted(grant) = call { Some(grant) } else { None })
     }
 
-    /// Whether other work could go as this identity, once a slot is free.
-    pub(super) fn is_usable(&self, now: Instant) -> bool {
+    /// Whether work of this priority could go as this identity, once a slot is free.
+    pub(super) fn is_usable(&self, priority: Priority, now: Instant) -> bool {
         let is_open =
-            |heard: &Heard| matches!(heard.view.room[Class::Other as usize], (_, Obstacle::Full));
+            |heard: &Heard| matches!(heard.view.room[priority as usize], (_, Obstacle::Full));
         self.is_active(now) && self.failure.is_none() && self.heard.as_ref().is_none_or(is_open)
     }
 }

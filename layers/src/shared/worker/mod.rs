@@ -8,8 +8,8 @@ mod sync;
 
 pub(super) use gate::SharedGate;
 
-use super::{Scope, SharedBudget, record::Millis};
-use crate::admission::PerIdentity;
+use super::{Scope, SharedBudget};
+use crate::{admission::PerIdentity, budget::Millis};
 use discovery::Discovery;
 use link::Link;
 use parking_lot::Mutex;

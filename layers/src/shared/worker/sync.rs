@@ -6,12 +6,12 @@ use super::{
     sizing::outlook,
 };
 use crate::{
+    Priority,
     admission::{DEFAULT_RUN_ON, GateContext, Shared, State},
+    budget::millis,
     shared::{
         Scope, Store,
-        record::{
-            Class, Draft, End, Record, Report, STORE_TIMEOUT, Settings, View, millis, transact,
-        },
+        record::{Draft, End, Record, Report, STORE_TIMEOUT, Settings, View, transact},
     },
 };
 use std::{sync::Arc, time::Duration};
@@ -52,7 +52,7 @@ impl Worker {
         let exchange =
             self.links.get_mut(&scope)?.exchange.as_mut().filter(|(own, _)| *own == number)?;
         exchange.1 = now + STORE_TIMEOUT + TO_START;
-        let has_orphans = self.links.get(&scope)?.ended.iter().any(|end| end.runs_on);
+        let has_orphans = self.links.get(&scope)?.ended.iter().any(|end| end.charge.runs_on);
         let fresh = self.sizing.hold.filter(|&(_, at)| !has_orphans && now < at + HOLD_REFRESH);
         self.sizing.hold = fresh.or_else(|| Some((state.run_on()?, now)));
         let hold = self.sizing.hold.map_or(DEFAULT_RUN_ON, |(hold, _)| hold);
@@ -61,12 +61,12 @@ impl Worker {
             name: self.settings.name.clone(),
             joined: self.joined,
             limit: self.settings.concurrency,
-            caps: [budget.requests, budget.execution_time.map(millis)],
+            caps: budget.caps(),
             window: millis(budget.window),
             is_strict: self.settings.is_strict,
             hold: millis(hold),
             load: self.sizing.own_load(&self.links, now),
-            suggested_limits: self.sizing.suggest_limits(&self.links, scope, now),
+            suggested_limits: self.sizing.suggest_limits(&self.links, scope, &state.cx),
         };
         let outlook = outlook(&self.links, scope, now);
         let link = self.links.get_mut(&scope)?;
@@ -84,6 +84,7 @@ impl Worker {
             asks: asks.collect(),
             // A worker that cannot hear the store must not hold a turn.
             wants: link.wants.map(|wants| wants && link.failure.is_none()),
+            last_request: state.cx.last_request,
             pause: link.pause.filter(|&(_, is_told)| !is_told).map(|(until, _)| until),
             outlook,
             copy: link.heard.as_ref().map(|heard| (heard.record.clone(), heard.asked)),
@@ -109,21 +110,22 @@ impl Worker {
             link.pause.map(|(until, is_told)| (until, is_told || report.pause == Some(until)));
         let told_before =
             std::mem::replace(&mut link.told_wants, own.waiting.map(|since| since.is_some()));
-        link.wants = [false; 2];
+        link.wants = [false; _];
         if !link.has_news() {
             link.listeners.clear();
         }
         let last =
             link.heard.as_ref().map(|last| (last.record.paused_until, last.view.room.map(|r| r.1)));
-        let is_refused_anew = |class: usize| {
-            link.told_wants[class] && !told_before[class] && heard.view.room[class].0 == 0
+        let is_refused_anew = |priority: usize| {
+            link.told_wants[priority] && !told_before[priority] && heard.view.room[priority].0 == 0
         };
         let is_news = last != Some((heard.record.paused_until, heard.view.room.map(|r| r.1)))
-            || (0..2).any(is_refused_anew);
+            || (0..Priority::ALL.len()).any(is_refused_anew);
         let known = link.heard.as_ref().map_or(0, |last| last.record.serial);
-        self.sizing.observe(scope, &heard.record, known, cx.now);
+        self.sizing.observe(scope, &heard, known, cx.now);
 
-        let (spent_before, in_use_before) = (heard.record.total_spent(), heard.record.in_use());
+        let (spent_before, in_use_before) =
+            (heard.record.account.spent.total(), heard.record.in_use());
         for ask in &report.asks {
             let slot = own.slots.iter().find(|slot| slot.id == ask.id).cloned();
             let grant =
@@ -180,7 +182,7 @@ impl Exchange {
         {
             Ok((view, record)) => {
                 let (report, asked) = self.sent.take()?;
-                let limit = record.limits().0[Class::Other as usize];
+                let limit = record.limits().0[Priority::Normal as usize];
                 worker.hear(
                     self.scope,
                     &report,
