@@ -3,7 +3,7 @@
 //! Each row ends with one [`Status`]: written, rejected, unknown or not attempted.
 //!
 //! - **Calls.** Rows go by `CreateMultiple` and its siblings where the table has them, and by
-//!   `$batch` otherwise. Calls are sized to take about 5 seconds, and run as
+//!   `$batch` otherwise. Calls take about 5 seconds, or up to 20 in a long job, and run as
 //!   [`Background`](crate::Priority::Background) at whatever concurrency the stack allows.
 //! - **Bad rows.** When a call is refused, its rows are sent one by one in a `$batch`, so the good
 //!   ones land. Deadlocks and failovers are retried. A flood of failures stops the job.
@@ -15,7 +15,7 @@
 //! - **Running it again.** A created row's id is its own, or comes from the job's id and the row's
 //!   source key. So the same job, run again after a crash, finds the rows that it has written,
 //!   leaves them as they are, and creates the rest.
-//! - **Memory.** At most 24 MiB of rows are held, however long the input is.
+//! - **Memory.** At most 64 MiB of rows are held, however long the input is.
 //!
 //! # Example
 //!

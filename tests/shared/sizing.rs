@@ -1,13 +1,16 @@
-//! The automatic size, when many workers share it.
+//! What workers learn together: the automatic size, and the limits.
 
+use crate::site::Site;
 use dataverse_emulator::{Cost, Emulator, Profile};
 use dataverse_tower::{
-    Body, Dataverse, Transport,
+    Body, Dataverse, Priority, Transport,
+    budget::Budget,
     shared::{MemoryStore, SharedBudget},
 };
+use futures_util::{StreamExt, stream};
 use http::Request;
 use std::time::Duration;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 /// A slot that passes to another worker stands idle until that worker looks. This must not be taken
 /// for a smaller backend.
@@ -39,4 +42,18 @@ async fn the_size_does_not_decay_with_many_workers_and_a_slow_store() {
     sleep(Duration::from_secs(10)).await;
     let per_second = (emulator.usage().executed - before) / 10;
     assert!(per_second >= 80, "{per_second} of the backend's 100");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_budget_for_a_day_does_not_take_the_headers_for_the_days_limit() {
+    let site = Site::on_memory();
+    site.emulator.set_cost(|_| Cost::millis(2900));
+    let daily = Budget::learned().requests(40_000).window(Duration::from_secs(24 * 3600));
+    let worker = site.worker(site.settings().concurrency(3).budget(daily)).await;
+    let read = async |_| {
+        let request = Request::get("/api/data/v9.2/WhoAmI").extension(Priority::Background);
+        worker.send(request.body(Body::empty()).unwrap()).await.unwrap();
+    };
+    let job = stream::iter(0..600).for_each_concurrent(4, read);
+    timeout(Duration::from_secs(1000), job).await.unwrap();
 }

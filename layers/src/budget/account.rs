@@ -100,10 +100,10 @@ impl Account {
                 let left = [call.signals.requests_left, call.signals.time_left.map(millis)];
                 for (which, evidence) in self.evidence.iter_mut().enumerate() {
                     evidence.answered(call.spent_before[which], sent);
-                    if let Some(left) = left[which] {
-                        evidence.read_header(left, spent[which], terms.documented(which), now);
+                    // The headers are about five minutes, and say nothing of a longer window.
+                    if terms.window <= millis(WINDOW) {
+                        evidence.observe(spent[which], left[which], terms.documented(which), now);
                     }
-                    evidence.note_spent(spent[which], terms.documented(which), now);
                 }
             }
             Some(Verdict::Throttled(throttle)) => {

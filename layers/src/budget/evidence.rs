@@ -24,6 +24,7 @@ pub(super) struct Evidence {
     pub(super) proven: u64,
     /// The most that the headers have shown as left: the limit of one server.
     most_left: u64,
+    last_left: Option<u64>,
     readings: Option<Readings>,
     /// When most of the limit was last seen spent, if that was within two windows.
     pub(super) ran_low: Option<Millis>,
@@ -63,7 +64,12 @@ impl Evidence {
         }
     }
 
-    pub(super) fn note_spent(&mut self, spent: u64, documented: f64, now: Millis) {
+    /// Takes in what has been spent after an answer, and what its headers say is `left`.
+    pub(super) fn observe(&mut self, spent: u64, left: Option<u64>, documented: f64, now: Millis) {
+        // A value that has not changed is no news: it lags, is stuck, or is from an earlier reply.
+        if let Some(left) = left.filter(|&left| self.last_left.replace(left) != Some(left)) {
+            self.read_header(left, spent, documented, now);
+        }
         if spent as f64 > 0.75 * self.limit().map_or(documented, |limit| limit as f64) {
             self.ran_low = Some(now);
         }
@@ -91,7 +97,7 @@ impl Evidence {
     }
 
     /// A reply says that `left` is left on its server, when the client has `spent` on all of them.
-    pub(super) fn read_header(&mut self, left: u64, spent: u64, documented: f64, now: Millis) {
+    fn read_header(&mut self, left: u64, spent: u64, documented: f64, now: Millis) {
         // One absurd reading must not make all later ones look low.
         self.most_left = self.most_left.max(left).min(2 * documented as u64);
         let share_left = left as f64 / self.most_left.max(1) as f64;

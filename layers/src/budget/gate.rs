@@ -122,13 +122,12 @@ impl Window {
         let reason = "every usable identity has spent its budget";
         let closed = Closed::new(Severity::OverBudget, reason).may_fail_open();
         let instant = |at: Millis| after(self.began, Duration::from_millis(at));
-        // A long budget may keep its reserve for hours, which is no lack of progress.
-        let is_idle = !learns && demand.in_flight == [0; _];
-        let certain =
-            account.refills_at(&terms).or(account.spent.next_expiry().filter(|_| is_idle));
-        Err(match certain {
+        let next_look = (terms.now + 1).next_multiple_of(terms.grain);
+        Err(match account.refills_at(&terms) {
             Some(at) => closed.until(instant(at)),
-            None => closed.recheck_at(instant((terms.now + 1).next_multiple_of(terms.grain))),
+            // A long budget may keep its reserve for hours, which is no lack of progress.
+            None if !learns && demand.in_flight == [0; _] => closed.until(instant(next_look)),
+            None => closed.recheck_at(instant(next_look)),
         })
     }
 

@@ -77,6 +77,12 @@ impl Ledger {
         sum(buckets.flat_map(|&(_, spent)| spent))
     }
 
+    /// When the latest spending of this priority leaves the window.
+    pub(super) fn last_expiry(&self, priority: Priority) -> Option<Millis> {
+        let has_spent = |(_, spent): &&Bucket| spent[priority as usize] != [0; 2];
+        self.buckets.iter().rfind(has_spent).map(|&(expires, _)| expires)
+    }
+
     pub(crate) fn next_expiry(&self) -> Option<Millis> {
         self.buckets.front().map(|&(expires, _)| expires)
     }

@@ -1,8 +1,9 @@
 //! How many more calls an account has room for. The local budget and the shared one both ask here.
 
 use super::{
+    WINDOW,
     account::{Account, Terms},
-    ledger::{ByPriority, Millis, REQUESTS, TIME},
+    ledger::{ByPriority, Millis, REQUESTS, TIME, millis},
     outlook::{Outlook, Role},
 };
 use crate::Priority;
@@ -51,11 +52,22 @@ impl Account {
             self.calls_in(demand, |which| self.near_refusal(which, demand.priority, terms))
         } else {
             let outlook = outlook();
-            self.calls_in(demand, |which| match self.role(demand.priority, terms, &outlook) {
-                Role::Explorer => self.near_refusal(which, demand.priority, terms),
-                role => self.short_of_limit(which, role, demand, terms, &outlook),
-            })
+            let room =
+                self.calls_in(demand, |which| match self.role(demand.priority, terms, &outlook) {
+                    Role::Explorer => self.near_refusal(which, demand.priority, terms),
+                    role => self.short_of_limit(which, role, demand, terms, &outlook),
+                });
+            if room > 0 { room } else { self.is_starved(demand, terms).into() }
         }
+    }
+
+    /// A reserve slows work to a trickle, but never stops it: the limit may be wrong, and more urgent
+    /// work may fill it for ever.
+    fn is_starved(&self, demand: &Demand, terms: &Terms) -> bool {
+        let gap = (20 * self.cost_of(demand.priority)[TIME]).max(millis(WINDOW) / 20);
+        let is_old = |expires| expires + gap <= terms.now + terms.window;
+        demand.in_flight[demand.priority as usize] == 0
+            && self.spent.last_expiry(demand.priority).is_none_or(is_old)
     }
 
     /// The calls that can be added, when those in flight may cost up to `allowed` of each amount.

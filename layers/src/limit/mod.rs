@@ -4,7 +4,7 @@
 //!
 //! | Strategy | Limit |
 //! |---|---|
-//! | [`Auto`] | what the server can use, with room kept for interactive requests; the recommended one |
+//! | [`Auto`] | what the server can use, with room kept for more urgent requests; the recommended one |
 //! | [`FollowHint`] | the server's `x-ms-dop-hint` |
 //! | [`Aimd`] | cut on a concurrency refusal, and grown back slowly |
 //! | [`Gradient`] | as many as add throughput, judged by latency |

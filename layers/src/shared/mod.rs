@@ -4,7 +4,7 @@
 //! organization and the user, as `WhoAmI` gives them. One atomic step reads the pause and the slots
 //! in use and takes a slot; another frees it and publishes the pause that it brought.
 //!
-//! **What is shared.** The concurrency limit, pauses, both five-minute budgets and the interactive
+//! **What is shared.** The concurrency limit, pauses, both five-minute budgets and the
 //! reserve. The budgets are learned and reserved as in [`budget`](crate::budget), so this layer
 //! takes that one's place.
 //!
@@ -12,7 +12,7 @@
 //! the workers heard from in the last 15 seconds. With no fixed limit, the longest-serving of the
 //! busy workers sizes it for all, as [`Auto`](crate::limit::Auto) would from the calls of all.
 //!
-//! **Turns.** A free slot goes to interactive work first, then to the waiting worker that has the
+//! **Turns.** A free slot goes to the most urgent work first, then to the waiting worker that has the
 //! fewest, then to the one that has waited longest. One that has waited for seconds goes
 //! first. A worker that waits looks at the store 4 to 50
 //! times a second, and once a second during a pause.

@@ -226,3 +226,26 @@ async fn a_window_longer_than_the_wait_limit_still_only_delays() {
     .await;
     assert!(rig.calls()[6].arrived > secs(6000));
 }
+
+#[tokio::test(start_paused = true)]
+async fn headers_that_say_nothing_is_left_do_not_stop_an_import() {
+    let rig = Rig::new(&["a"]);
+    let exhausted = Fault::status(204).header("x-ms-ratelimit-burst-remaining-xrm-requests", "0");
+    rig.emulator.inject(exhausted.when(|call| call.method == "GET").always());
+    let client = budgeted(&rig, 8, Budget::learned());
+    status(&client, live()).await;
+    let started = Instant::now();
+    assert_all_succeed(spawn_all(&client, 5, || read().with(Priority::Background))).await;
+    assert!(started.elapsed() < secs(100), "{:?}", started.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_normal_backlog_that_fills_the_budget_does_not_starve_background_work() {
+    let rig = importing(Profile::sandbox(), &["a"], 1.0);
+    let client = budgeted(&rig, 4, Budget::learned());
+    let _backlog = spawn_all(&client, 5000, create);
+    pass(700.0).await;
+    let started = Instant::now();
+    assert_all_succeed(spawn_all(&client, 3, import)).await;
+    assert!(started.elapsed() < secs(400), "{:?}", started.elapsed());
+}

@@ -311,7 +311,7 @@ async fn the_input_is_read_no_further_than_it_can_be_held() {
 async fn call_sizes(change: fn(BulkWriter) -> BulkWriter, row: fn(usize) -> Row) -> Vec<usize> {
     let emulator = Emulator::new(Profile { execution_time: secs(700), ..Profile::sandbox() });
     let client = typed_on(&emulator, &["a"], |builder| builder);
-    run(change(job(&client, Mode::Create)), (0..50_000).map(row)).await;
+    run(change(job(&client, Mode::Create)), (0..75_000).map(row)).await;
     let calls = emulator.calls().into_iter().filter(ends_with("CreateMultiple"));
     let rows = |call: Call| {
         serde_json::from_slice::<Value>(&call.body).unwrap()["Targets"].as_array().unwrap().len()

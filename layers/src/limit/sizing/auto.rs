@@ -64,7 +64,8 @@ impl Auto {
     /// The load without the interactive calls, which the total does not cover.
     fn held_load(&self, load: &Load) -> Load {
         let interactive = self.in_flight[Priority::Interactive as usize];
-        Load { total_in_flight: load.total_in_flight.saturating_sub(interactive), ..*load }
+        let held = load.total_in_flight.saturating_sub(interactive);
+        Load { total_in_flight: held.max(1), ..*load }
     }
 
     /// Execution time has run out, as another worker has seen.
