@@ -46,8 +46,9 @@ impl Auto {
     /// is taken only once the backend has shown a use for it.
     pub(crate) fn max_each(&self, load: &Load) -> usize {
         let hint = load.hint.unwrap_or(0).clamp(SAFE_LIMIT, DOCUMENTED_LIMIT);
-        let is_of_use =
-            self.gradient.proven_load() >= 0.75 * (LOWEST_SEEN * load.identities) as f64;
+        let leaves_room = load.most_urgent < self.watched;
+        let reachable = if leaves_room { leaving_room(LOWEST_SEEN) } else { LOWEST_SEEN };
+        let is_of_use = self.gradient.proven_load() >= 0.9 * (reachable * load.identities) as f64;
         if is_of_use { hint } else { hint.min(LOWEST_SEEN) }
     }
 

@@ -18,7 +18,7 @@ const FIRST_KNEE: (usize, usize, usize) = (4, 10, 32);
 const MIN_KNEE: f64 = 2.0;
 
 /// The total as a multiple of the knee: until a queue has been seen, and from then on.
-const AT_START: f64 = 3.0;
+const AT_START: f64 = 2.0;
 const USUALLY: f64 = 1.05;
 
 /// The latency, in seconds, from which a queue of such calls would be felt by each priority.
@@ -40,7 +40,7 @@ const REST: (u32, u32) = (4, 256);
 /// latency grows in step with load. Two loads on either side of the knee therefore give it away:
 /// it is the higher load, divided by the ratio of the two latencies.
 ///
-/// The strategy starts by allowing three times what the server is seen to deliver. Once calls queue,
+/// The strategy starts by allowing twice what the server is seen to deliver. Once calls queue,
 /// it stays just past the knee. From then on only a test moves the knee: one round of calls at a
 /// higher or lower load, compared with the rounds before and after it. Costlier calls and jitter
 /// affect all three alike, and so change nothing.
@@ -169,7 +169,8 @@ impl Gradient {
         let latency = latency * sample.weight as f64;
         let is_queueing = start.answered(&mut self.knee, latency, load.total_in_flight, load.now);
         if is_queueing && self.usual.is_some() {
-            self.end_start(self.knee);
+            // The highest of many counts is somewhat above their mean.
+            self.end_start(0.92 * self.knee);
         }
     }
 

@@ -8,8 +8,8 @@ use tokio::time::Instant;
 #[derive(Clone, Debug, Default)]
 pub(super) struct Start {
     answers: VecDeque<Instant>,
-    /// When the count last rose by a tenth.
-    rose_at: Option<Instant>,
+    /// The count when it last rose by a fifth, and when that was.
+    last_rise: Option<(f64, Instant)>,
 }
 
 impl Start {
@@ -28,14 +28,14 @@ impl Start {
         // More answers than calls would mean that the latency is out of date.
         self.answers.drain(..self.answers.len().saturating_sub(in_flight));
         let count = self.answers.len() as f64;
-        if count > 1.1 * *knee {
-            self.rose_at = Some(now);
+        if self.last_rise.is_none_or(|(before, _)| count > 1.2 * before) {
+            self.last_rise = Some((count, now));
         }
         *knee = knee.max(count);
 
         // A count that has fallen shows costlier calls, not a queue.
         let is_level =
-            count > 0.7 * *knee && self.rose_at.is_some_and(|at| age(at) > 1.3 * latency);
+            count > 0.7 * *knee && self.last_rise.is_some_and(|(_, at)| age(at) > 1.3 * latency);
         is_level && in_flight as f64 > 1.4 * *knee && latency > NEGLIGIBLE_DELAY
     }
 }
