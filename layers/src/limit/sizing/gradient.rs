@@ -204,7 +204,7 @@ impl Gradient {
         let (is_starting, is_careful) = (self.start.is_some(), self.is_careful(load));
         // At the start the load rises by itself, which is as good as a test. But no queue can raise
         // latency by more than the load has risen.
-        let may_be_queue = now.latency / usual.latency < 1.3 * now.load / usual.load;
+        let may_be_queue = now.latency / usual.latency < 1.6 * now.load / usual.load;
         match Finding::of(usual, now).filter(|_| is_starting && may_be_queue) {
             Some(Finding::At(knee) | Finding::AtMost(knee)) => return self.end_start(knee),
             Some(Finding::AtLeast(knee)) => self.knee = self.knee.max(knee),
