@@ -89,13 +89,12 @@ impl Default for Auto {
 impl Sizing for Auto {
     fn limit(&self, load: &Load) -> usize {
         let most = self.max_each(load).min(self.refusals.limit(load));
-        // More urgent calls may pass the total, so they could fill it for ever.
-        if self.in_flight[load.priority as usize] == 0 {
-            return most;
-        }
         let each = if load.priority > load.most_urgent { leaving_room(most) } else { most };
         let room = self.max_total(load).saturating_sub(self.held_load(load).total_in_flight);
-        each.min(load.in_flight.saturating_add(room))
+        let limit = each.min(load.in_flight.saturating_add(room));
+        // More urgent calls may pass the total, so they could fill it for ever.
+        let is_shut_out = self.in_flight[load.priority as usize] == 0;
+        if is_shut_out { limit.max(load.in_flight + 1).min(most) } else { limit }
     }
 
     fn sent(&mut self, load: &Load, attempt: u64) {
