@@ -33,6 +33,7 @@ pub(crate) async fn environment(
 ) -> (Emulator, Vec<AppUser>) {
     let emulator = Emulator::seeded(profile.clone(), seed);
     emulator.keep_calls(0);
+    emulator.switch_on(dataverse_emulator::Switch::StrictBatches);
     let users = (0..identities).map(|number| emulator.add_user(&number.to_string())).collect();
     let seeder = bearer(&emulator.add_user("seeder"));
     let seeding = write(Request::patch(ROW).header("authorization", seeder));

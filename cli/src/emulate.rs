@@ -29,6 +29,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
         (options.requests.unwrap_or(profile.requests), Duration::from_secs(options.window));
     let emulator = Emulator::new(Profile { requests, window, ..profile });
     emulator.keep_calls(0);
+    emulator.set_time(std::time::SystemTime::now());
     let (server, stop) = (emulator.serve_https().await?, signals::stop()?);
     let mut certificate = tempfile::Builder::new().prefix("dvtower-").suffix(".pem").tempfile()?;
     certificate.write_all(server.certificate_pem().as_bytes())?;

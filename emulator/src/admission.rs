@@ -2,6 +2,7 @@
 
 use crate::{
     Call, Fault, Limit,
+    api::Caller,
     backend::Booking,
     batch::Batch,
     emulator::World,
@@ -42,7 +43,7 @@ impl World {
         call.arrived = now - self.started;
         call.server = (wire::pinned_server(&call.headers).filter(|&server| server < servers))
             .unwrap_or_else(|| self.rng.usize(..servers));
-        let batch = Batch::parse(&mut call, &origin);
+        let batch = Batch::parse(&mut call, &origin, self.database.switches);
 
         let scope = if for_token { Scope::TokenRequest } else { Scope::Request };
         let fault = self.script.strike(&call, scope, now);
@@ -96,9 +97,18 @@ impl World {
             return Err(wire::throttle(limit, retry_after, &self.profile).into());
         }
         let (steps, overhead) = match call.parts.is_empty() {
-            true => (std::slice::from_ref(&*call), Duration::ZERO),
-            false => (&call.parts[..], BATCH_OVERHEAD),
+            true => (std::slice::from_mut(call), Duration::ZERO),
+            false => (&mut call.parts[..], BATCH_OVERHEAD),
         };
+        let caller = Caller {
+            directory: &self.directory,
+            app: index,
+            origin: &visit.origin,
+            references: None,
+        };
+        for step in &mut *steps {
+            step.query = self.database.measure(step, &caller);
+        }
         let costs = steps.iter().map(&self.cost);
         Ok((index, self.backend.schedule(costs, overhead, &self.profile, *now, &mut self.rng)))
     }
@@ -136,7 +146,7 @@ impl World {
 
     pub(crate) fn depart(&mut self, visit: &Visit, response: &mut Response<Bytes>) {
         if !visit.for_token && response.extensions_mut().remove::<Foreign>().is_none() {
-            let organization = self.database.organization;
+            let organization = self.database.seeds.organization;
             wire::dress(response, &visit.call, self.profile.hint, organization, &mut self.rng);
         }
         let status = response.status();

@@ -68,7 +68,14 @@ impl AppUser {
 
     /// Changes how the user is treated from now on.
     pub fn set_standing(&self, standing: Standing) {
-        self.with(|app| app.standing = standing);
+        let user_id = self.with(|app| {
+            app.standing = standing;
+            app.user_id
+        });
+        self.emulator
+            .world()
+            .database
+            .set_user_disabled(user_id, standing == Standing::UserDisabled);
     }
 
     /// Accepts this federated token in place of the secret, as for a workload identity.
@@ -113,7 +120,7 @@ pub(crate) struct App {
 
 impl App {
     /// Derived, so that it takes no draw from a seeded run.
-    fn object_id(&self) -> Uuid {
+    pub(crate) fn object_id(&self) -> Uuid {
         uuid::Builder::from_random_bytes((!self.user_id.as_u128()).to_le_bytes()).into_uuid()
     }
 

@@ -1,15 +1,21 @@
 use crate::{
-    AppUser, Call, Cost, Fault, Profile, Table, Usage, api::Database, backend::Backend,
-    directory::Directory, fault::Script, record::Record,
+    AppUser, Call, Cost, Fault, InvalidInput, Profile, Switch, Table, Usage, api::Database,
+    backend::Backend, directory::Directory, fault::Script, record::Record,
 };
 use parking_lot::{Mutex, MutexGuard};
+use serde::Serialize;
 use serde_json::Value;
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 use tokio::time::Instant;
 
 /// One Dataverse environment and its Entra tenant. Clones refer to the same one.
 ///
-/// It starts with the tables `accounts`, `contacts` and `tasks`, and no users.
+/// It starts with `accounts`, `contacts`, `tasks` and a few other standard tables, and with no
+/// application users.
 #[derive(Clone)]
 pub struct Emulator(Arc<Mutex<World>>);
 
@@ -84,12 +90,60 @@ impl Emulator {
 
     /// Registers an application and makes it a user. `name` identifies it in the record.
     pub fn add_user(&self, name: &str) -> AppUser {
-        AppUser { emulator: self.clone(), index: self.world().directory.add(name) }
+        let World { directory, database, .. } = &mut *self.world();
+        let index = directory.add(name);
+        let app = &directory.apps[index];
+        database.add_user(app.user_id, name, &app.client_id, app.object_id());
+        AppUser { emulator: self.clone(), index }
     }
 
-    /// Adds an empty table, in place of any with the same entity set.
+    /// Adds an empty table, in place of any with the same logical name or entity set.
     pub fn add_table(&self, table: Table) {
         self.world().database.add(table);
+    }
+
+    /// Adds the tables of a file that `dvtower schema` has saved, as [`add_table`](Self::add_table)
+    /// would. If the file has a mistake, none is added.
+    pub fn add_schema(&self, json: &str) -> Result<(), InvalidInput> {
+        self.world().database.add_schema(json)
+    }
+
+    /// Creates rows as `POST`s from the user `SYSTEM` would, but at once and off the record. It
+    /// stops at the first that Dataverse would refuse.
+    ///
+    /// ```
+    /// # use serde_json::json;
+    /// # let emulator = dataverse_emulator::Emulator::default();
+    /// emulator.add_rows("accounts", (0..1000).map(|n| json!({ "name": format!("Account {n}") })))?;
+    /// # Ok::<(), dataverse_emulator::InvalidInput>(())
+    /// ```
+    pub fn add_rows(
+        &self,
+        entity_set: &str,
+        rows: impl IntoIterator<Item = impl Serialize>,
+    ) -> Result<(), InvalidInput> {
+        for (index, row) in rows.into_iter().enumerate() {
+            let invalid =
+                |cause: &str| InvalidInput(format!("row {index} of `{entity_set}`: {cause}"));
+            let json = serde_json::to_string(&row).map_err(|error| invalid(&error.to_string()))?;
+            let World { database, origins, started, .. } = &mut *self.world();
+            let added = database.add_row(entity_set, &json, &origins[0], started.elapsed());
+            added.map_err(|refusal| invalid(refusal.message()))?;
+        }
+        Ok(())
+    }
+
+    /// Sets the clock that dates rows and change tokens. It starts at the beginning of 2027, and
+    /// runs with tokio's.
+    pub fn set_time(&self, now: SystemTime) {
+        let World { database, started, .. } = &mut *self.world();
+        let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        database.set_time(since_1970, started.elapsed());
+    }
+
+    /// Changes one of the emulator's assumptions from now on.
+    pub fn switch_on(&self, switch: Switch) {
+        self.world().database.switch_on(switch);
     }
 
     /// Adds a custom action or function, in place of any with the same name.
@@ -126,8 +180,9 @@ impl Emulator {
         self.world().script.0.clear();
     }
 
-    /// The rows of an entity set in order of id, as a `GET` would return them. A [`Value`] holds
-    /// decimals as `f64`, so read over the wire to see all of their digits.
+    /// The rows of an entity set in order of id, as a `GET` would return them but without their
+    /// null columns. A [`Value`] holds decimals as `f64`, so read over the wire to see all of their
+    /// digits.
     pub fn rows(&self, entity_set: &str) -> Vec<Value> {
         self.world().database.rows(entity_set)
     }

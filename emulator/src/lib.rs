@@ -44,6 +44,7 @@ mod batch;
 mod directory;
 mod emulator;
 mod entra;
+mod error;
 mod fault;
 mod limits;
 mod profile;
@@ -51,11 +52,13 @@ mod record;
 #[cfg(feature = "server")]
 mod server;
 mod service;
+mod switch;
 mod wire;
 
 pub use api::{Column, Table};
 pub use directory::{AppUser, Standing};
 pub use emulator::Emulator;
+pub use error::InvalidInput;
 pub use fault::Fault;
 pub use limits::Limit;
 pub use profile::{BudgetHeaders, Cost, Profile};
@@ -63,3 +66,4 @@ pub use record::{Call, Usage};
 #[cfg(feature = "server")]
 pub use server::Server;
 pub use service::ResponseFuture;
+pub use switch::Switch;

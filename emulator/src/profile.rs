@@ -1,4 +1,7 @@
-use crate::{Call, api};
+use crate::{
+    Call,
+    api::{self, QueryWork},
+};
 use http::Method;
 use std::time::Duration;
 
@@ -119,21 +122,34 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// A read by id. The default for `GET`.
+    /// A read by id. The default for a `GET` that is no query.
     pub const LOOKUP: Self = Self::millis(6);
     /// A write of one row. The default for other methods.
     pub const WRITE: Self = Self::millis(42);
     /// A heavy query, of which only part is charged.
     pub const REPORT: Self = Self { charged: 0.24, ..Self::millis(4600) };
 
-    /// The default cost of a request, or of an operation in a batch: [`LOOKUP`](Self::LOOKUP) for
-    /// `GET`, 1.3 s plus 16 ms a target for `CreateMultiple` and its kin, and otherwise
-    /// [`WRITE`](Self::WRITE).
+    /// The default cost of a request, or of an operation in a batch.
+    ///
+    /// - A page of a query takes 6 ms, plus 0.1 ms a row for up to five columns, rising to 0.92 ms
+    ///   for all of them. With `In`, it takes at least 0.12 ms × n + 0.06 µs × n² for n values.
+    ///   0.24 of that is charged.
+    /// - Any other `GET` is a [`LOOKUP`](Self::LOOKUP).
+    /// - `CreateMultiple` and its kin take 1.3 s, plus 16 ms a target.
+    /// - Anything else is a [`WRITE`](Self::WRITE).
     pub fn of(call: &Call) -> Self {
         if call.method == Method::GET {
-            return Self::LOOKUP;
+            return call.query.map_or(Self::LOOKUP, Self::of_query);
         }
         api::count_targets(call).map_or(Self::WRITE, |rows| Self::millis(1300 + 16 * rows as u64))
+    }
+
+    fn of_query(QueryWork { rows, columns: (asked, all), listed }: QueryWork) -> Self {
+        const NARROW: usize = 5;
+        let width = asked.saturating_sub(NARROW) as f64 / all.saturating_sub(NARROW).max(1) as f64;
+        let page = 6.0 + rows as f64 * (0.1 + 0.82 * width.min(1.0));
+        let list = 0.12 * listed as f64 + 0.000_06 * (listed as f64).powi(2);
+        Self { service: Duration::from_secs_f64(page.max(list) / 1000.0), ..Self::REPORT }
     }
 
     /// This many milliseconds, all of them charged.

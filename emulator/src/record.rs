@@ -1,4 +1,4 @@
-use crate::Limit;
+use crate::{Limit, api::QueryWork};
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode, Uri};
 use std::{collections::VecDeque, time::Duration};
@@ -34,6 +34,8 @@ pub struct Call {
     /// Each has its own headers only, and an absolute path as its URI. One that was never reached
     /// has no `status`. One that ran in a change set keeps its own, even if it was rolled back.
     pub parts: Vec<Call>,
+    /// What it read when it was admitted, if it is a query.
+    pub(crate) query: Option<QueryWork>,
 }
 
 impl Call {
@@ -51,6 +53,7 @@ impl Call {
             refused: None,
             status: None,
             parts: Vec::new(),
+            query: None,
         }
     }
 

@@ -18,10 +18,15 @@ pub(crate) fn json(status: StatusCode, body: &Value) -> Response<Bytes> {
     json_text(status, body.to_string())
 }
 
-pub(crate) fn json_text(status: StatusCode, body: String) -> Response<Bytes> {
-    let mut response = empty(status).map(|_| body.into());
-    let content_type = HeaderValue::from_static("application/json; odata.metadata=minimal");
-    response.headers_mut().insert(header::CONTENT_TYPE, content_type);
+pub(crate) fn json_text(status: StatusCode, body: impl Into<Bytes>) -> Response<Bytes> {
+    let mut response = content("application/json; odata.metadata=minimal", body);
+    *response.status_mut() = status;
+    response
+}
+
+pub(crate) fn content(media_type: &'static str, body: impl Into<Bytes>) -> Response<Bytes> {
+    let mut response = Response::new(body.into());
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(media_type));
     response
 }
 
@@ -63,6 +68,15 @@ pub(crate) fn throttle(limit: Limit, retry_after: u64, profile: &Profile) -> Res
 pub(crate) fn append(headers: &mut HeaderMap, name: &'static str, value: impl Display) {
     if let Ok(value) = HeaderValue::try_from(value.to_string()) {
         headers.append(HeaderName::from_static(name), value);
+    }
+}
+
+/// Adds to `Preference-Applied`, which is one line.
+pub(crate) fn add_preference(headers: &mut HeaderMap, applied: impl Display) {
+    const NAME: &str = "preference-applied";
+    match headers.remove(NAME).as_ref().and_then(|earlier| earlier.to_str().ok()) {
+        Some(earlier) => append(headers, NAME, format_args!("{earlier},{applied}")),
+        None => append(headers, NAME, applied),
     }
 }
 

@@ -6,6 +6,7 @@ pub(crate) const ACCOUNTS: &str = "/api/data/v9.2/accounts";
 
 /// A builder whose every request, to Entra too, is a call to `emulator` in this process.
 pub(crate) fn in_process(emulator: &Emulator) -> Builder {
+    emulator.switch_on(dataverse_emulator::Switch::StrictBatches);
     let builder = Dataverse::builder().transport(Transport::new(emulator.clone()));
     builder.url(&emulator.url()).authority_host(&emulator.url())
 }

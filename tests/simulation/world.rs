@@ -41,6 +41,7 @@ impl World {
     pub(crate) fn new(rng: &mut Rng) -> Self {
         let profiles = [Profile::sandbox(), Profile::production(), Profile::harsh()];
         let emulator = Emulator::seeded(rng.choice(profiles).unwrap(), rng.u64(..));
+        emulator.switch_on(dataverse_emulator::Switch::StrictBatches);
         emulator.set_token_lifetime(Duration::from_secs(rng.choice([20, 400, 3600]).unwrap()));
         let names = ["a", "b", "c"].into_iter().take(rng.usize(1..=3));
         let mut world = Self {

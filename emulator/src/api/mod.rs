@@ -1,35 +1,30 @@
 //! The Web API: routes a request to a table, and shapes the answer.
 
-mod attributes;
-mod bulk;
-mod bulk_delete;
-mod cell;
 mod database;
-mod decimal;
-mod key;
-mod links;
+mod functions;
+mod json;
 mod metadata;
+mod navigation;
 mod operations;
-mod payload;
 mod query;
 mod refusal;
 mod request;
 mod route;
-mod row;
-mod rows;
 mod schema;
-mod standard;
+mod seed;
 mod store;
-mod system_columns;
 mod url;
+mod value;
+mod write;
 
 pub use schema::{Column, Table};
 
-pub(crate) use bulk::count_targets;
 pub(crate) use database::Database;
+pub(crate) use query::QueryWork;
 pub(crate) use refusal::Refusal;
 pub(crate) use request::{Caller, References, Written, preference};
 pub(crate) use url::{split_root, strip_origin};
+pub(crate) use write::count_targets;
 
 /// Qualifies the names of types and of bound operations.
 const NAMESPACE: &str = "Microsoft.Dynamics.CRM.";

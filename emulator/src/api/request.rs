@@ -2,14 +2,15 @@
 
 use super::{
     Refusal,
-    url::{Parameters, split_unquoted},
+    url::{Parameters, escape, split_unquoted},
 };
 use crate::{
     Call,
     directory::{Author, Directory},
 };
 use http::Method;
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt::Display};
+use time::UtcDateTime;
 
 /// The path of the row that each operation of a change set has written, by `Content-ID`.
 pub(crate) type References = HashMap<String, String>;
@@ -28,26 +29,33 @@ pub(crate) struct Caller<'a> {
 
 pub(super) struct Request<'a> {
     pub(super) call: &'a Call,
-    pub(super) caller: &'a Caller<'a>,
-    pub(super) author: Author,
+    pub(super) purpose: Purpose,
     /// The URL up to and including the version.
     pub(super) root: String,
     pub(super) parameters: Parameters<'a>,
+    pub(super) context: Context<'a>,
 }
 
-impl Request<'_> {
-    pub(super) fn require(&self, method: Method) -> Result<(), Refusal> {
-        if self.call.method == method { Ok(()) } else { Err(Refusal::method(&self.call.method)) }
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Answer,
+    /// Only to learn what a query will cost, so its rows need not be written out.
+    Measure,
+}
 
-    /// The `@odata.context` of a response.
-    pub(super) fn context(&self, fragment: &str) -> String {
-        format!("{}/$metadata#{fragment}", self.root)
-    }
+/// What a write needs to know besides its values.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub(super) author: Author,
+    pub(super) now: UtcDateTime,
+    pub(super) origin: &'a str,
+    pub(super) references: Option<&'a References>,
+}
 
+impl Context<'_> {
     /// The path that `text` stands for if it is a `$n` reference, or else `text`.
     pub(super) fn dereference<'t>(&'t self, text: &'t str) -> Result<&'t str, Refusal> {
-        let (Some(id), Some(references)) = (text.strip_prefix('$'), self.caller.references) else {
+        let (Some(id), Some(references)) = (text.strip_prefix('$'), self.references) else {
             return Ok(text);
         };
         references.get(id).map(String::as_str).ok_or_else(|| {
@@ -55,6 +63,56 @@ impl Request<'_> {
                 "Content-ID Reference: '{text}' does not exist in the batch context."
             ))
         })
+    }
+}
+
+impl Request<'_> {
+    pub(super) fn require(&self, method: Method) -> Result<(), Refusal> {
+        if self.call.method == method { Ok(()) } else { Err(Refusal::method(&self.call.method)) }
+    }
+
+    /// Refuses headers that ask for something that the emulator would otherwise leave undone.
+    pub(super) fn check_headers(&self) -> Result<(), Refusal> {
+        let suppresses = self.call.header("mscrm.suppressduplicatedetection");
+        if suppresses.is_some_and(|value| value.eq_ignore_ascii_case("false")) {
+            return Err(Refusal::not_emulated("duplicate detection"));
+        }
+        match preference(self.call, "respond-async") {
+            Some(_) => Err(Refusal::not_emulated("background operations")),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn unemulated_path(&self) -> Refusal {
+        Refusal::not_emulated(format_args!("{} {}", self.call.method, self.call.uri.path()))
+    }
+
+    /// The `@odata.context` of a response.
+    pub(super) fn context_url(&self, fragment: impl Display) -> String {
+        format!("{}/$metadata#{fragment}", self.root)
+    }
+
+    /// The absolute URL of a path below the API's root.
+    pub(super) fn url(&self, path: &str) -> String {
+        format!("{}/{}", self.root, escape(path))
+    }
+
+    /// This request's URL, with other values for some options. `None` takes one out.
+    pub(super) fn link(&self, changes: &[(&str, Option<&str>)]) -> String {
+        let is_kept = |option: &&str| {
+            let parsed = Parameters::parse(option);
+            !option.is_empty() && changes.iter().all(|(name, _)| parsed.get(name).is_none())
+        };
+        let kept = self.call.uri.query().unwrap_or_default().split('&').filter(is_kept);
+        let changed =
+            changes.iter().filter_map(|(name, value)| Some(format!("{name}={}", (*value)?)));
+        let query: Vec<_> = kept.map(str::to_owned).chain(changed).collect();
+        format!("{}{}?{}", self.context.origin, self.call.uri.path(), query.join("&"))
+    }
+
+    pub(super) fn preferred_page_size(&self) -> Option<usize> {
+        let size: usize = preference(self.call, "odata.maxpagesize")?.parse().ok()?;
+        Some(size.max(1))
     }
 
     /// Whether `odata.include-annotations` asks for this one, whose name starts with `@`.

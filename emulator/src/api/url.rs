@@ -4,10 +4,14 @@ use super::Refusal;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use std::{borrow::Cow, fmt::Display};
 
+const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'%').add(b'<').add(b'>');
+
 /// Splits a path into `/api/data/<version>` and the resource after it.
 pub(crate) fn split_root(path: &str) -> Option<(&str, &str)> {
-    let (version, resource) = path.strip_prefix("/api/data/")?.split_once('/')?;
-    let root = &path[..path.len() - resource.len() - 1];
+    const START: &str = "/api/data/";
+    let rest = path.strip_prefix(START)?;
+    let (version, resource) = rest.split_once('/').unwrap_or((rest, ""));
+    let root = &path[..START.len() + version.len()];
     ["v9.0", "v9.1", "v9.2"].contains(&version).then_some((root, resource))
 }
 
@@ -19,14 +23,14 @@ pub(crate) fn strip_origin<'a>(url: &'a str, origin: &str) -> Option<&'a str> {
 }
 
 /// `name` or `name(arguments)`.
-#[derive(Clone, Copy)]
-pub(super) struct Segment<'a> {
-    pub(super) name: &'a str,
-    pub(super) arguments: Option<&'a str>,
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Segment<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) arguments: Option<&'a str>,
 }
 
 impl<'a> Segment<'a> {
-    pub(super) fn parse(text: &'a str) -> Result<Self, Refusal> {
+    pub(crate) fn parse(text: &'a str) -> Result<Self, Refusal> {
         let Some((name, rest)) = text.split_once('(') else {
             return Ok(Self { name: text, arguments: None });
         };
@@ -35,38 +39,47 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// The decoded query string.
+/// The decoded query string, or the options of one `$expand`.
 #[derive(Default)]
-pub(super) struct Parameters<'a>(pub(super) Vec<(Cow<'a, str>, Cow<'a, str>)>);
+pub(crate) struct Parameters<'a>(pub(crate) Vec<(Cow<'a, str>, Cow<'a, str>)>);
 
 impl<'a> Parameters<'a> {
-    pub(super) fn parse(query: &'a str) -> Self {
+    pub(crate) fn parse(query: &'a str) -> Self {
         Self(form_urlencoded::parse(query.as_bytes()).collect())
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&str> {
+    /// Reads `$select=a;$top=1`.
+    pub(crate) fn nested(options: &'a str) -> Result<Self, Refusal> {
+        let option = |text: &'a str| {
+            let (name, value) = text.split_once('=').ok_or_else(Refusal::syntax)?;
+            Ok((name.trim().into(), value.trim().into()))
+        };
+        split_list(options, ';').map(option).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&str> {
         self.0.iter().find(|(given, _)| given == name).map(|(_, value)| &**value)
     }
 
     /// A literal, or the one that an `@` alias stands for. An alias without a value is null.
-    pub(super) fn resolve<'t>(&'t self, text: &'t str) -> &'t str {
+    pub(crate) fn resolve<'t>(&'t self, text: &'t str) -> &'t str {
         if text.starts_with('@') { self.get(text).unwrap_or("null") } else { text }
     }
 
     /// The names and literals of `a=1,b=@b`.
-    pub(super) fn arguments<'t>(
+    pub(crate) fn arguments<'t>(
         &'t self,
         text: &'t str,
     ) -> impl Iterator<Item = Result<(&'t str, &'t str), Refusal>> {
-        split_unquoted(text, ',', '\'').map(|pair| {
+        split_list(text, ',').map(|pair| {
             let (name, value) = pair.split_once('=').ok_or_else(Refusal::syntax)?;
-            Ok((name, self.resolve(value)))
+            Ok((name.trim(), self.resolve(value.trim())))
         })
     }
 }
 
 /// Splits at each `separator` that is outside a pair of `quote`s.
-pub(super) fn split_unquoted(
+pub(crate) fn split_unquoted(
     text: &str,
     separator: char,
     quote: char,
@@ -78,14 +91,54 @@ pub(super) fn split_unquoted(
     })
 }
 
+/// Tells the structure of an expression from the text inside its quotes and brackets.
+#[derive(Default)]
+pub(crate) struct Nesting {
+    quote: Option<char>,
+    is_escaped: bool,
+    depth: usize,
+}
+
+impl Nesting {
+    /// Takes the next character. Returns how many brackets are open after it, unless it is quoted.
+    pub(crate) fn step(&mut self, character: char) -> Option<usize> {
+        match (self.quote, character) {
+            _ if self.is_escaped => self.is_escaped = false,
+            // Double quotes are JSON's.
+            (Some('"'), '\\') => self.is_escaped = true,
+            (Some(open), _) if open == character => self.quote = None,
+            (Some(_), _) => {}
+            (None, '\'' | '"') => self.quote = Some(character),
+            (None, _) => {
+                self.depth += usize::from("([{".contains(character));
+                self.depth = self.depth.saturating_sub(")]}".contains(character).into());
+                return Some(self.depth);
+            }
+        }
+        None
+    }
+}
+
+/// The trimmed items of a list that are not empty. A separator in quotes or brackets is text.
+pub(crate) fn split_list(text: &str, separator: char) -> impl Iterator<Item = &str> {
+    let mut nesting = Nesting::default();
+    let items = text.split(move |c| nesting.step(c) == Some(0) && c == separator);
+    items.map(str::trim).filter(|item| !item.is_empty())
+}
+
 /// The text of a literal in single quotes.
-pub(super) fn unquote(literal: &str) -> Option<String> {
+pub(crate) fn unquote(literal: &str) -> Option<String> {
     let text = literal.strip_prefix('\'')?.strip_suffix('\'')?;
     (!text.replace("''", "").contains('\'')).then(|| text.replace("''", "'"))
 }
 
 /// Makes decoded text fit for a URL again.
-pub(super) fn escape(text: &str) -> impl Display {
-    const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'#').add(b'%').add(b'<').add(b'>');
+pub(crate) fn escape(text: &str) -> impl Display {
     utf8_percent_encode(text, UNSAFE)
+}
+
+/// The same, for the value of a query option.
+pub(crate) fn escape_value(text: &str) -> impl Display {
+    const UNSAFE_IN_VALUE: &AsciiSet = &UNSAFE.add(b'&').add(b'+');
+    utf8_percent_encode(text, UNSAFE_IN_VALUE)
 }

@@ -1,4 +1,4 @@
-//! MIME framing, with CRLF line ends only.
+//! MIME framing. Lines end in CRLF or in LF.
 
 use crate::api::Refusal;
 use bytes::Bytes;
@@ -20,7 +20,7 @@ fn content_type(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     value.unwrap_or_default().split(';').map(str::trim)
 }
 
-/// The parts of a `multipart/mixed` body, each with the CRLF that ends it.
+/// The parts of a `multipart/mixed` body, each with the line end that ends it.
 pub(super) fn split(headers: &HeaderMap, body: &Bytes) -> Result<Vec<Bytes>, Refusal> {
     let boundary = content_type(headers)
         .filter_map(|parameter| parameter.split_once('='))
@@ -39,16 +39,11 @@ pub(super) fn split(headers: &HeaderMap, body: &Bytes) -> Result<Vec<Bytes>, Ref
         if !is_line {
             continue;
         }
-        let in_crlf = matches!(before, [] | [.., b'\r', b'\n'])
-            && (after.starts_with(b"\r\n") || closes && after.is_empty());
-        if !in_crlf {
-            return Err(unreadable());
-        }
         parts.extend(start.map(|start| body.slice(start..at)));
         if closes {
             return Ok(parts);
         }
-        start = Some(body.len() - after.len() + 2);
+        start = Some(body.len() - after.len() + memchr(b'\n', after).ok_or_else(unreadable)? + 1);
     }
     // With another boundary than the header's, all of the body is preamble.
     if start.is_none() { Ok(parts) } else { Err(unreadable()) }
@@ -57,7 +52,7 @@ pub(super) fn split(headers: &HeaderMap, body: &Bytes) -> Result<Vec<Bytes>, Ref
 /// Takes one line off the front of `text`.
 pub(super) fn take_line(text: &mut Bytes) -> Result<Bytes, Refusal> {
     let line = text.split_to(memchr(b'\n', text).ok_or_else(unreadable)? + 1);
-    line.strip_suffix(b"\r\n").map(|content| line.slice_ref(content)).ok_or_else(unreadable)
+    Ok(line.slice_ref(without_line_end(&line)))
 }
 
 /// Takes headers, and the empty line after them, off the front of `text`.
@@ -68,9 +63,6 @@ pub(super) fn take_headers(text: &mut Bytes) -> Result<HeaderMap, Refusal> {
     else {
         return Err(unreadable());
     };
-    if memchr_iter(b'\n', &text[..length]).any(|at| !text[..at].ends_with(b"\r")) {
-        return Err(unreadable());
-    }
     let headers = parsed.iter().map(|header| {
         let value = HeaderValue::from_maybe_shared(text.slice_ref(header.value)).ok()?;
         Some((HeaderName::try_from(header.name).ok()?, value))
@@ -84,7 +76,16 @@ pub(super) fn take_headers(text: &mut Bytes) -> Result<HeaderMap, Refusal> {
 pub(super) fn body(rest: &Bytes) -> Bytes {
     let end = match rest.starts_with(b"--") {
         true => 0,
-        false => memmem::find(rest, b"\r\n--").unwrap_or(rest.len().saturating_sub(2)),
+        false => memmem::find(rest, b"\n--").map_or(rest.len(), |at| at + 1),
     };
-    rest.slice(..end)
+    rest.slice_ref(without_line_end(&rest[..end]))
+}
+
+/// Whether a line of `body` ends in LF alone.
+pub(super) fn has_bare_line_feed(body: &[u8]) -> bool {
+    memchr_iter(b'\n', body).any(|at| !body[..at].ends_with(b"\r"))
+}
+
+fn without_line_end(line: &[u8]) -> &[u8] {
+    line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line)
 }

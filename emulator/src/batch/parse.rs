@@ -5,8 +5,9 @@ use super::{
     multipart::{self, has_type, take_headers, take_line, unreadable},
 };
 use crate::{
-    Call,
+    Call, Switch,
     api::{Refusal, split_root, strip_origin},
+    switch::Switches,
 };
 use bytes::Bytes;
 use http::{HeaderMap, Method, Uri};
@@ -15,15 +16,27 @@ use std::collections::HashSet;
 
 const MOST_OPERATIONS: usize = 1000;
 const LONGEST_URL: usize = 65_536;
+const SWITCHED_HEADERS: [&str; 5] =
+    ["prefer", "if-match", "if-none-match", "callerobjectid", "mscrmcallerid"];
 /// A batch may hold these as they are, and a `Uri` may not.
 const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 impl Batch {
     /// Fills in the `parts` of `call`. `None` if it is not a batch.
-    pub(crate) fn parse(call: &mut Call, origin: &str) -> Option<Result<Self, Refusal>> {
+    pub(crate) fn parse(
+        call: &mut Call,
+        origin: &str,
+        switches: Switches,
+    ) -> Option<Result<Self, Refusal>> {
         let root = batch_root(&call.uri).filter(|_| call.method == Method::POST)?;
-        let mut reader =
-            Reader { outer: call, origin, root, batch: Self::default(), parts: Vec::new() };
+        let mut reader = Reader {
+            outer: call,
+            origin,
+            root,
+            switches,
+            batch: Self::default(),
+            parts: Vec::new(),
+        };
         let read = reader.read();
         let Reader { batch, parts, .. } = reader;
         Some(read.map(|()| {
@@ -43,12 +56,18 @@ struct Reader<'a> {
     outer: &'a Call,
     origin: &'a str,
     root: &'a str,
+    switches: Switches,
     batch: Batch,
     parts: Vec<Call>,
 }
 
 impl Reader<'_> {
     fn read(&mut self) -> Result<(), Refusal> {
+        if self.switches.has(Switch::StrictBatches)
+            && multipart::has_bare_line_feed(&self.outer.body)
+        {
+            return Err(unreadable());
+        }
         for mut part in multipart::split(&self.outer.headers, &self.outer.body)? {
             let (mime, start) = (take_headers(&mut part)?, self.parts.len());
             let is_change_set = has_type(&mime, "multipart/mixed");
@@ -111,13 +130,23 @@ impl Reader<'_> {
         if batch_root(&uri).is_some() {
             return Err(Refusal::payload("A batch cannot hold another batch."));
         }
-        let headers = take_headers(&mut text)?;
+        let mut headers = take_headers(&mut text)?;
         if let Some(name) = headers.keys().find(|name| headers.get_all(*name).iter().count() > 1) {
             return Err(Refusal::payload(format_args!("The header '{name}' is repeated.")));
         }
         let content_id = mime.get("content-id").or(headers.get("content-id"));
         let content_id = content_id.and_then(|id| id.to_str().ok()).map(str::to_owned);
         self.batch.envelopes.push(Envelope { content_id: content_id.clone(), url_too_long });
+        for name in SWITCHED_HEADERS {
+            if self.switches.has(Switch::IgnoredPartHeaders) {
+                headers.remove(name);
+            }
+            if let Some(value) = self.outer.headers.get(name)
+                && self.switches.has(Switch::InheritedPartHeaders)
+            {
+                headers.entry(name).or_insert(value.clone());
+            }
+        }
         let Call { user, arrived, server, .. } = self.outer;
         let part = Call::new(method.clone(), uri, headers, multipart::body(&text));
         self.parts.push(Call { user: user.clone(), arrived: *arrived, server: *server, ..part });

@@ -2,7 +2,7 @@
 
 use super::{Batch, Group, reply::Reply};
 use crate::{
-    Emulator,
+    Emulator, Switch,
     api::{Caller, Database, References, Written, preference},
     backend::Booking,
     emulator::World,
@@ -24,7 +24,8 @@ impl Batch {
         app: usize,
         booking: &mut Booking,
     ) -> Response<Bytes> {
-        let persists = matches!(preference(&visit.call, CONTINUE_ON_ERROR), Some("" | "true"));
+        let persists = matches!(preference(&visit.call, CONTINUE_ON_ERROR), Some("" | "true"))
+            || emulator.world().database.switches.has(Switch::BatchesContinue);
         let mut reply = Reply::new("batch", &mut emulator.world().rng);
         for group in &self.groups {
             visit.now = booking.done_with(group.parts.end);
@@ -87,7 +88,8 @@ impl Batch {
             }
             Ok(())
         };
-        let outcome = if group.is_change_set { database.atomically(run) } else { run(database) };
+        let is_atomic = group.is_change_set && !database.switches.has(Switch::PartialChangeSets);
+        let outcome = if is_atomic { database.atomically(run) } else { run(database) };
         if let Err((index, mut response)) = outcome {
             wire::append(response.headers_mut(), "req_id", wire::new_id(rng));
             reply.add(content_id(index), &response);

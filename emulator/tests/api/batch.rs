@@ -95,8 +95,19 @@ async fn content_ids_refer_to_earlier_rows() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn lines_may_end_in_a_line_feed_alone() {
+    let client = Client::new();
+    let good = multipart("b", &[create("A"), change_set(&[create("B")])]);
+    for body in [good.replace("\r\n", "\n"), good.replace("json\r\n", "json\n")] {
+        assert_eq!(client.raw_batch(&[], &body).await.statuses(), (200, vec![204, 204]));
+    }
+    assert_eq!(client.column("accounts", "name"), json!(["A", "B", "A", "B"]));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_malformed_batch_runs_nothing() {
     let client = Client::new();
+    client.emulator.switch_on(dataverse_emulator::Switch::StrictBatches);
     let after_one = |part: String| multipart("b", &[create("A"), part]);
     let good = after_one(create("B"));
     for body in [

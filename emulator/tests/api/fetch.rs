@@ -3,7 +3,7 @@
 use crate::support::{Answer, Client, encode};
 use percent_encoding::percent_decode_str;
 use quick_xml::escape::escape;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const COOKIE: &str = "@Microsoft.Dynamics.CRM.fetchxmlpagingcookie";
 const MORE: &str = "@Microsoft.Dynamics.CRM.morerecords";
@@ -44,7 +44,7 @@ async fn conditions_pick_rows_and_null_columns_are_left_out() {
     };
     let some = client.fetch("", "", "<attribute name='name'/><attribute name='revenue'/>").await;
     assert_eq!(columns(some), ["@odata.etag", "accountid", "name"]);
-    assert_eq!(columns(client.fetch("", "", "<all-attributes/>").await).len(), 5);
+    assert!(columns(client.fetch("", "", "<all-attributes/>").await).contains(&"createdon".into()));
     let top = client.fetch("*", "top='2'", "").await;
     assert_eq!((&*top.names(), &top.body[MORE]), ("aB", &Value::Bool(false)));
 }
@@ -86,11 +86,86 @@ async fn bad_and_unemulated_queries_are_told_apart() {
         ("", &format!("<filter>{}</filter>", condition("eq", "one")), (400, "0x80040203")),
         ("top='1' page='1'", "", (400, "0x80040203")),
         ("count='5001'", "", (400, "0x80040203")),
-        ("aggregate='true'", "", (501, "0x0")),
+        ("datasource='retained'", "", (501, "0x0")),
         ("", "<link-entity name='contact'/>", (501, "0x0")),
     ] {
         assert_eq!(client.fetch("", attributes, inner).await.error(), expected, "{inner:.60}");
     }
     let other = encode("<fetch><entity name='account'/></fetch>");
     assert_eq!(client.get(&format!("contacts?fetchXml={other}")).await.status, 400);
+}
+
+const CONTACTS: &str = "<link-entity name='contact' from='parentcustomerid' to='accountid'";
+
+#[tokio::test(start_paused = true)]
+async fn a_link_entity_joins_filters_and_sorts() {
+    let client = Client::with_families().await;
+    let rows = async |link: &str, rest: &str| {
+        let inner = format!(
+            "<attribute name='name'/>{CONTACTS} alias='c' {link}><attribute name='firstname'/>\
+             </link-entity>{rest}"
+        );
+        let answer = client.fetch("", "", &inner).await;
+        json!([answer.values("name"), answer.values("c.firstname")])
+    };
+    assert_eq!(rows("", "").await, json!([["A", "A", "B"], ["a1", "a2", "b1"]]));
+    assert_eq!(rows("link-type='exists'", "").await[0], json!(["A", "B"]));
+    let childless =
+        "<filter><condition entityname='c' attribute='contactid' operator='null'/></filter>";
+    assert_eq!(rows("link-type='outer'", childless).await, json!([["C"], [null]]));
+    let order = "<order entityname='c' attribute='firstname' descending='true'/>";
+    assert_eq!(rows("", order).await[1], json!(["b1", "a2", "a1"]));
+
+    let join = encode(
+        "<fetch><entity name='reading'><link-entity name='account' from='name' to='name'/></entity></fetch>",
+    );
+    assert_eq!(client.get(&format!("readings?fetchXml={join}")).await.error(), (400, "0x80048d0b"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn aggregates_count_sum_and_group() {
+    let client = Client::with_families().await;
+    let totals = "<attribute name='accountid' alias='rows' aggregate='count'/>\
+        <attribute name='revenue' alias='some' aggregate='countcolumn'/>\
+        <attribute name='revenue' alias='sum' aggregate='sum'/>\
+        <attribute name='revenue' alias='mean' aggregate='avg'/>\
+        <attribute name='name' alias='last' aggregate='max'/>";
+    assert_eq!(
+        client.fetch("", "aggregate='true'", totals).await.body["value"],
+        json!([{"rows": 3, "some": 2, "sum": 1300.5, "mean": 650.25, "last": "C"}])
+    );
+    let grouped = format!(
+        "<attribute name='name' alias='name' groupby='true'/>{CONTACTS}>\
+         <attribute name='contactid' alias='n' aggregate='count'/><order alias='n'/></link-entity>"
+    );
+    assert_eq!(
+        client.fetch("", "aggregate='true'", &grouped).await.body["value"],
+        json!([{"name": "B", "n": 1}, {"name": "A", "n": 2}])
+    );
+    let parents = format!("<attribute name='name'/>{CONTACTS}/>");
+    assert_eq!(client.fetch("", "distinct='true'", &parents).await.names(), "AB");
+    let counted = client.fetch("*", "count='1' returntotalrecordcount='true'", &parents).await;
+    assert_eq!(counted.body["@Microsoft.Dynamics.CRM.totalrecordcount"], 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn counts_stop_where_dataverses_do() {
+    let client = Client::new();
+    client.emulator.add_rows("readings", (0..50_001).map(|_| json!({}))).unwrap();
+    assert_eq!(client.get("readings/$count").await.text, "5000");
+    let count = "<fetch aggregate='true'><entity name='reading'>\
+        <attribute name='readingid' alias='n' aggregate='count'/></entity></fetch>";
+    let refused = client.get(&format!("readings?fetchXml={}", encode(count))).await;
+    assert_eq!(refused.error(), (400, "0x8004e023"));
+    let total = client.get("RetrieveTotalRecordCount(EntityNames=@p)?@p=['reading','task']").await;
+    assert_eq!(total.body["EntityRecordCountCollection"]["Values"], json!([50_001, 0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_view_runs_its_fetch_xml() {
+    let client = Client::with_families().await;
+    let id = client.id_of("accounts", "name eq 'B'").await;
+    client.send(&format!("PATCH accounts({id})"), &[], json!({"statecode": 1})).await;
+    let view = client.id_of("savedqueries", "name eq 'Active Accounts'").await;
+    assert_eq!(client.get(&format!("accounts?savedQuery={view}")).await.names(), "AC");
 }

@@ -1,6 +1,6 @@
 //! Table definitions, and the check for bulk messages.
 
-use crate::support::Client;
+use crate::support::{API, Client};
 use dataverse_emulator::Table;
 use serde_json::json;
 
@@ -18,19 +18,15 @@ async fn definitions_are_found_by_either_name() {
     let elastic = client.get("EntityDefinitions?$filter=EntitySetName eq @s&@s='readings'").await;
     assert_eq!(elastic.body["value"][0]["TableType"], "Elastic");
 
-    let picklists = "Attributes/Microsoft.Dynamics.CRM.PicklistAttributeMetadata?$select=LogicalName&$expand=OptionSet($select=Options)";
-    for empty in [
-        &format!("EntityDefinitions(LogicalName='task')/{picklists}"),
-        "EntityDefinitions?$filter=LogicalName eq 'Task'",
-    ] {
-        assert_eq!(client.get(empty).await.body["value"], json!([]));
-    }
+    let other_case = client.get("EntityDefinitions?$filter=LogicalName eq 'Task'").await;
+    assert_eq!(other_case.body["value"], json!([]));
     for (url, status) in [
-        (&*format!("(LogicalName='nothing')/{picklists}"), 404),
+        ("(LogicalName='nothing')/Attributes", 404),
         ("(LogicalName='Task')", 404),
         ("(LogicalName='task')/ManyToManyRelationships", 501),
-        ("(LogicalName='task')/Attributes?$select=DisplayName", 501),
-        ("?$select=DisplayName", 501),
+        ("(LogicalName='task')/Attributes?$select=MaxLength", 400),
+        ("(LogicalName='task')/Attributes/Microsoft.Dynamics.CRM.EnumAttributeMetadata", 400),
+        ("?$select=IconSmallName", 501),
     ] {
         assert_eq!(client.get(&format!("EntityDefinitions{url}")).await.status, status, "{url}");
     }
@@ -68,23 +64,66 @@ async fn message_filters_say_which_bulk_messages_a_table_has() {
 #[tokio::test(start_paused = true)]
 async fn columns_lookups_and_keys_are_described() {
     let client = Client::new();
-    let list = async |table: &str, rest: &str| {
-        let url = format!("EntityDefinitions(LogicalName='{table}')/{rest}");
-        client.get(&url).await.body["value"].take()
+    let get = async |table: &str, rest: &str| {
+        client.get(&format!("EntityDefinitions(LogicalName='{table}'){rest}")).await
     };
+    assert_eq!(get("account", "/Keys").await.values("KeyAttributes"), json!([["accountnumber"]]));
+    let customer = "/ManyToOneRelationships?$filter=ReferencingAttribute eq 'parentcustomerid'";
     assert_eq!(
-        list("account", "Keys?$select=KeyAttributes").await,
-        json!([{"KeyAttributes": ["accountnumber"]}])
+        get("contact", customer).await.values("ReferencingEntityNavigationPropertyName"),
+        json!(["parentcustomerid_account", "parentcustomerid_contact"])
     );
-    let lookups = list("contact", "ManyToOneRelationships").await;
-    assert_eq!(lookups[0]["ReferencingEntityNavigationPropertyName"], "parentcustomerid_account");
+    let cast = |kind| format!("Microsoft.Dynamics.CRM.{kind}AttributeMetadata");
+    let revenue =
+        get("account", &format!("/Attributes(LogicalName='revenue')/{}", cast("Money"))).await.body;
     assert_eq!(
-        list("task", "Attributes?$select=LogicalName,IsValidForCreate").await[1],
-        json!({"LogicalName": "createdby", "IsValidForCreate": false})
+        json!([
+            revenue["Precision"],
+            revenue["MinValue"],
+            revenue["DisplayName"]["UserLocalizedLabel"]["Label"]
+        ]),
+        json!([2, 0, "Annual Revenue"])
     );
-    let decimals = "Attributes/Microsoft.Dynamics.CRM.DecimalAttributeMetadata";
-    assert_eq!(
-        list("account", &format!("{decimals}?$select=LogicalName,Precision")).await,
-        json!([{"LogicalName": "revenue", "Precision": 10}])
+    let statuses = get(
+        "task",
+        &format!(
+            "/Attributes/{}?$select=LogicalName&$expand=OptionSet($select=Options)",
+            cast("Status")
+        ),
+    )
+    .await;
+    let completed = &statuses.values("OptionSet")[0]["Options"][3];
+    assert_eq!(json!([completed["Value"], completed["State"]]), json!([5, 1]));
+
+    let names = "?$select=LogicalName&$expand=Attributes($select=LogicalName;$filter=AttributeOf eq 'ownerid')";
+    assert_eq!(get("account", names).await.body["Attributes"][0]["LogicalName"], "owneridname");
+    let csdl = client.get("$metadata").await.text;
+    assert!(csdl.contains(r#"<Property Name="birthdate" Type="Edm.Date">"#));
+    assert!(
+        csdl.contains(r#"<NavigationProperty Name="Account_Tasks" Type="Collection(mscrm.task)""#)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_table_is_made_extended_and_deleted_over_the_wire() {
+    let client = Client::new();
+    let text = |name| json!({"@odata.type": "Microsoft.Dynamics.CRM.StringAttributeMetadata", "SchemaName": name, "MaxLength": 3});
+    let table = json!({"SchemaName": "new_City", "Attributes": [text("new_Name")]});
+    let created = client.post("EntityDefinitions", &table).await;
+    let url = created.headers["odata-entityid"].to_str().unwrap().strip_prefix(API).unwrap();
+    assert_eq!(client.post("EntityDefinitions", &table).await.status, 400);
+    assert_eq!(client.post("new_cities", json!({"new_name": "Rom"})).await.status, 204);
+    assert_eq!(client.post("new_cities", json!({"new_name": "Rome"})).await.status, 400);
+
+    assert_eq!(client.post(&format!("{url}/Attributes"), text("new_Code")).await.status, 204);
+    client
+        .post(
+            &format!("{url}/Keys"),
+            json!({"SchemaName": "new_Key", "KeyAttributes": ["new_name"]}),
+        )
+        .await;
+    client.send("PATCH new_cities(new_name='Rom')", &[], json!({"new_code": "R"})).await;
+    assert_eq!(client.column("new_cities", "new_code"), json!(["R"]));
+    client.send(&format!("DELETE {url}"), &[], "").await;
+    assert_eq!(client.get("new_cities").await.status, 404);
 }

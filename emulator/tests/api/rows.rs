@@ -1,6 +1,7 @@
 //! Single rows.
 
 use crate::support::{API, Client, ID};
+use dataverse_emulator::{Column, Table};
 use serde_json::{Value, json};
 
 #[tokio::test(start_paused = true)]
@@ -77,7 +78,15 @@ async fn what_dataverse_refuses_is_refused_and_stores_nothing() {
         ("GET accounts?$skip=1", Value::Null, (400, "0x0")),
         ("GET accounts?$select=nothing", Value::Null, (400, "0x0")),
         ("GET accounts?$filter=name eq 1", Value::Null, (400, "0x0")),
-        ("GET accounts?$expand=contacts", Value::Null, (501, "0x0")),
+        ("GET accounts?$expand=contacts", Value::Null, (400, "0x0")),
+        ("POST accounts", json!({"industrycode": 999}), (400, "0x8004431a")),
+        ("POST accounts", json!({"address1_latitude": 91}), (400, "0x8004432f")),
+        ("POST accounts", json!({"lastonholdtime": "1752-12-31"}), (400, "0x80040239")),
+        ("POST accounts", json!({"name@odata.bnd": "x"}), (400, "0x80048d19")),
+        ("POST accounts?$select=nothing", json!({}), (400, "0x0")),
+        ("POST contacts", json!({"birthdate": "2000-01-01T00:00:00Z"}), (400, "0x80048d19")),
+        ("POST tasks", json!({"statuscode": 5}), (400, "0x80048408")),
+        ("POST teams", json!({}), (400, "0x80040203")),
         (&format!("GET accounts?a={}", "x".repeat(33_000)), Value::Null, (414, "none")),
     ] {
         assert_eq!(client.send(line, &[], body).await.error(), expected, "{line:.60}");
@@ -94,7 +103,10 @@ async fn what_dataverse_refuses_is_refused_and_stores_nothing() {
 #[tokio::test(start_paused = true)]
 async fn decimals_keep_their_digits() {
     let client = Client::new();
-    let url = format!("accounts({ID})");
+    client.emulator.add_table(
+        Table::new("deal", "deals").column("revenue", Column::Decimal).column("z", Column::Guid),
+    );
+    let url = format!("deals({ID})");
     let write = async |number: &str| {
         client.send(&format!("PATCH {url}"), &[], format!(r#"{{"revenue":{number}}}"#)).await
     };
@@ -105,11 +117,11 @@ async fn decimals_keep_their_digits() {
         ("99999999999.1234567891", "99999999999.1234567891"),
     ] {
         assert_eq!(write(written).await.status, 204);
-        for answer in [client.get(&url).await, client.get("accounts").await] {
+        for answer in [client.get(&url).await, client.get("deals").await] {
             assert!(answer.text.contains(&format!(r#""revenue":{read},"#)), "{}", answer.text);
         }
     }
-    let above = client.get("accounts?$count=true&$filter=revenue gt 99999999999.123456789").await;
+    let above = client.get("deals?$count=true&$filter=revenue gt 99999999999.123456789").await;
     assert_eq!(above.body["@odata.count"], 1);
     assert_eq!(write("1e16").await.error(), (400, "0x8004432f"));
     for bad in ["1e99", "\"1.5\"", "true"] {
@@ -131,7 +143,6 @@ async fn text_is_stored_as_given_but_empty_text_is_null() {
 
 #[tokio::test(start_paused = true)]
 async fn values_are_stored_as_dataverse_stores_them() {
-    use dataverse_emulator::{Column, Table};
     let client = Client::new();
     let table = (Table::new("deal", "deals").with_state().with_creation_time())
         .column("price", Column::Money)
@@ -162,7 +173,7 @@ async fn values_are_stored_as_dataverse_stores_them() {
 #[tokio::test(start_paused = true)]
 async fn a_read_that_lags_sees_a_write_only_with_its_session_token() {
     let (client, lag) = (Client::new(), std::time::Duration::from_secs(5));
-    let table = dataverse_emulator::Table::new("log", "logs").elastic();
+    let table = Table::new("log", "logs").elastic();
     client.emulator.add_table(table.with_read_lag(lag).with_bare_error_codes());
     let written = client.post("logs", json!({"logid": ID})).await;
     let token = written.headers["x-ms-session-token"].to_str().unwrap();
@@ -172,4 +183,126 @@ async fn a_read_that_lags_sees_a_write_only_with_its_session_token() {
     assert_eq!(client.post("logs", json!({"logid": ID})).await.error(), (409, "409"));
     tokio::time::sleep(lag).await;
     assert_eq!(client.send(&read, &[], "").await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_kind_of_date_keeps_what_it_should() {
+    let client = Client::new();
+    let table = Table::new("event", "events").column("utc", Column::DateTime);
+    client.emulator.add_table(table.column("clock", Column::ClockTime).column("day", Column::Date));
+    let time = "2024-01-31T23:30:00-02:00";
+    client.post("events", json!({"utc": time, "clock": time, "day": "2024-01-31"})).await;
+    let row = &client.get("events?$filter=day eq 2024-01-31").await.body["value"][0];
+    assert_eq!(
+        json!([row["utc"], row["clock"], row["day"]]),
+        json!(["2024-02-01T01:30:00Z", "2024-01-31T23:30:00Z", "2024-01-31"])
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_server_fills_in_its_own_columns() {
+    let client = Client::new();
+    let euro = json!({
+        "currencyname": "Euro", "isocurrencycode": "EUR", "currencysymbol": "€", "exchangerate": 0.8,
+    });
+    client.post("transactioncurrencies", euro).await;
+    let contact = json!({
+        "contactid": ID, "firstname": "A", "lastname": "B", "annualincome": 1000, "gendercode": 2,
+        "address1_line1": "1 Main St", "address1_city": "Town", "birthdate": "2000-02-01",
+    });
+    client.post("contacts", contact).await;
+    let read = async |names: &[&str]| {
+        let prefer = [("prefer", r#"odata.include-annotations="*""#)];
+        let row = client.send(&format!("GET contacts({ID})"), &prefer, "").await.body;
+        let name = |name: &&str| name.replace('#', "@OData.Community.Display.V1.FormattedValue");
+        names.iter().map(|one| row[name(one)].clone()).collect::<Value>()
+    };
+    assert_eq!(
+        read(&[
+            "fullname",
+            "address1_composite",
+            "annualincome#",
+            "gendercode#",
+            "donotemail#",
+            "birthdate#"
+        ])
+        .await,
+        json!(["A B", "1 Main St\r\nTown", "$1,000.00", "Female", "Allow", "2/1/2000"])
+    );
+    assert_eq!(
+        read(&["_owninguser_value", "_ownerid_value#", "statuscode#", "createdon#"]).await,
+        json!([client.user.user_id(), "a", "Active", "1/1/2027 12:00 AM"])
+    );
+
+    tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+    let team = client.id_of("teams", "isdefault eq true").await;
+    let euro = client.id_of("transactioncurrencies", "isocurrencycode eq 'EUR'").await;
+    let changes = json!({
+        "firstname": null, "statecode": 1, "ownerid@odata.bind": format!("/teams({team})"),
+        "transactioncurrencyid@odata.bind": format!("/transactioncurrencies({euro})"),
+    });
+    assert_eq!(client.send(&format!("PATCH contacts({ID})"), &[], changes).await.status, 204);
+    assert_eq!(
+        read(&["fullname", "statuscode", "annualincome#", "annualincome_base#", "modifiedon"])
+            .await,
+        json!(["B", 2, "€1,000.00", "$1,250.00", "2027-01-01T00:01:00Z"])
+    );
+    let table = "_ownerid_value@Microsoft.Dynamics.CRM.lookuplogicalname";
+    assert_eq!(
+        read(&["_owninguser_value", "_owningteam_value", table]).await,
+        json!([null, team, "team"])
+    );
+    let delete = client.send(&format!("DELETE transactioncurrencies({euro})"), &[], "").await;
+    assert_eq!(
+        (delete.error().1, client.emulator.rows("transactioncurrencies").len()),
+        ("0x80040227", 2)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_column_is_read_set_and_cleared() {
+    let client = Client::new();
+    let url = format!("accounts({ID})/telephone1");
+    let put =
+        async || client.send(&format!("PUT {url}"), &[], json!({"value": "555"})).await.status;
+    assert_eq!(put().await, 404);
+    client.post("accounts", json!({"accountid": ID})).await;
+    assert_eq!((put().await, &client.get(&url).await.body["value"]), (204, &json!("555")));
+    assert_eq!(client.get(&format!("{url}/$value")).await.text, "555");
+    assert_eq!(client.send(&format!("DELETE {url}"), &[], "").await.status, 204);
+    assert_eq!(client.get(&url).await.status, 204);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_gap_is_told_from_a_mistake() {
+    let client = Client::new();
+    client.post("accounts", json!({"accountid": ID})).await;
+    for (url, status) in [
+        ("leads", 501),
+        ("msdyn_workorders", 501),
+        ("new_things", 404),
+        ("Accounts", 404),
+        ("RetrieveVersion", 501),
+        ("systemusers?$select=caltype", 501),
+        ("systemusers?$select=FullName", 400),
+        ("accounts?$select=nmae", 400),
+        ("accounts?$expand=Account_Appointments", 501),
+        ("accounts?$expand=account_tasks", 400),
+        ("accounts?$expand=sla_account_sla", 501),
+        ("accounts?$apply=aggregate($count as n)", 501),
+        (&format!("accounts({ID})/opportunity_customer_accounts"), 501),
+        ("readings?$select=ttlinseconds", 501),
+        ("EntityDefinitions(LogicalName='lead')", 501),
+        ("EntityDefinitions?$filter=EntitySetName eq 'leads'", 501),
+        ("GlobalOptionSetDefinitions", 501),
+    ] {
+        let answer = client.get(url).await;
+        assert_eq!(
+            (answer.status, answer.text.contains("gap in the emulator")),
+            (status, status == 501),
+            "{url}"
+        );
+    }
+    let detect = [("mscrm.suppressduplicatedetection", "false")];
+    assert_eq!(client.send("POST accounts", &detect, json!({})).await.status, 501);
 }

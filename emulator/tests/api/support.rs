@@ -81,6 +81,38 @@ impl Client {
         client
     }
 
+    /// Has the accounts `A`, with the contacts `a1` and `a2`; `B`, with `b1`; and `C`.
+    pub(crate) async fn with_families() -> Self {
+        let client = Self::new();
+        let contact = |name, children| json!({"firstname": name, "numberofchildren": children});
+        for account in [
+            json!({"name": "A", "revenue": 1000, "contact_customer_accounts": [contact("a1", 0), contact("a2", 2)]}),
+            json!({"name": "B", "revenue": 300.5, "contact_customer_accounts": [contact("b1", 1)]}),
+            json!({"name": "C"}),
+        ] {
+            assert_eq!(client.post("accounts", account).await.status, 204);
+        }
+        client
+    }
+
+    /// The id of the first row that meets the filter.
+    pub(crate) async fn id_of(&self, set: &str, filter: &str) -> String {
+        let found = self.get(&format!("{set}/$ref?$filter={filter}")).await;
+        found.values("@odata.id")[0].as_str().unwrap().split(['(', ')']).nth(1).unwrap().to_owned()
+    }
+
+    /// One column of the rows on all pages of a query.
+    pub(crate) async fn all(&self, url: &str, page_size: usize, column: &str) -> Value {
+        let (mut next, mut values) = (Some(url.to_owned()), Vec::new());
+        while let Some(url) = next {
+            let prefer = format!("odata.maxpagesize={page_size}");
+            let page = self.send(&format!("GET {url}"), &[("prefer", &prefer)], "").await;
+            values.extend(page.values(column).as_array().unwrap().iter().cloned());
+            next = page.link("@odata.nextLink");
+        }
+        values.into()
+    }
+
     /// One column of every row of a set.
     pub(crate) fn column(&self, set: &str, column: &str) -> Value {
         self.emulator.rows(set).iter().map(|row| row[column].clone()).collect()
@@ -98,6 +130,17 @@ pub(crate) fn encode(text: &str) -> String {
 impl Answer {
     pub(crate) fn error(&self) -> (u16, &str) {
         (self.status, self.body["error"]["code"].as_str().unwrap_or("none"))
+    }
+
+    /// One column of the rows under `value`.
+    pub(crate) fn values(&self, column: &str) -> Value {
+        let rows = self.body["value"].as_array().expect(&self.text);
+        rows.iter().map(|row| row[column].clone()).collect()
+    }
+
+    /// A link in the body, relative to the API.
+    pub(crate) fn link(&self, name: &str) -> Option<String> {
+        Some(self.body[name].as_str()?.strip_prefix(API).unwrap().to_owned())
     }
 
     pub(crate) fn names(&self) -> String {

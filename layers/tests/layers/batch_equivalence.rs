@@ -53,10 +53,12 @@ fn request(caller: u64, other_user: &str, rng: &mut Rng) -> Request<Body> {
     request.extension(priority).body(body.into()).unwrap()
 }
 
-/// Versions and generated ids depend on the order of all writes.
+/// Versions, times and generated ids depend on the order of all writes.
 fn comparable(mut value: Value) -> Value {
     if let Some(row) = value.as_object_mut() {
-        row.remove("@odata.etag");
+        for name in ["@odata.etag", "versionnumber", "createdon", "modifiedon"] {
+            row.remove(name);
+        }
         if !row
             .get("accountid")
             .and_then(Value::as_str)

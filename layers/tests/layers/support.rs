@@ -41,6 +41,7 @@ impl Rig {
     pub(crate) fn with_profile(profile: Profile, names: &[&str]) -> Self {
         fastrand::seed(7);
         let emulator = Emulator::new(profile);
+        emulator.switch_on(dataverse_emulator::Switch::StrictBatches);
         let origin = emulator.url().parse().unwrap();
         let pool =
             Pool::for_environment(Environment::new(origin, Transport::new(emulator.clone())));

@@ -126,9 +126,11 @@ async fn a_decimal_keeps_its_digits_both_ways() {
     }
     const DIGITS: &str = "99999999999.1234567891";
     let (emulator, client) = typed(&["a"]);
-    let id = client.create("accounts", &Money { revenue: DIGITS.parse().unwrap() }).await.unwrap();
+    let table = dataverse_emulator::Table::new("deal", "deals");
+    emulator.add_table(table.column("revenue", dataverse_emulator::Column::Decimal));
+    let id = client.create("deals", &Money { revenue: DIGITS.parse().unwrap() }).await.unwrap();
     assert!(says(DIGITS)(emulator.calls().last().unwrap()));
-    assert_eq!(client.retrieve::<Money>("accounts", id).await.unwrap().revenue.as_str(), DIGITS);
+    assert_eq!(client.retrieve::<Money>("deals", id).await.unwrap().revenue.as_str(), DIGITS);
     assert!(["", "1,5", "\"1\"", "1 or 2"].iter().all(|text| text.parse::<Decimal>().is_err()));
 }
 

@@ -143,7 +143,7 @@ async fn a_new_row_gets_its_state_or_is_not_written_at_all() {
         (Mode::Upsert, |row, n| row.key(Key::new("name", n.to_string()))),
         (Mode::Upsert, |row, n| row.key(Key::new("name", format!("{n}/24")))),
     ] {
-        let rows = (0..600).map(|n| row(inactive(if n == 7 { 9 } else { 2 }), n));
+        let rows = (0..600).map(|n| row(inactive(if n == 7 { 1 } else { 2 }), n));
         let writer = client.bulk("deals", mode).job_id("deals").call_time(secs(100));
         let mut job = writer.write(stream::iter(rows)).await.unwrap();
         let rejected: Vec<_> =

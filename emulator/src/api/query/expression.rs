@@ -1,143 +1,125 @@
-//! Parses `$filter`.
+//! Parses `$filter`, without yet knowing what its names stand for.
 
-use super::{
-    filter::{DEEPEST, Filter, Test},
-    like::Pattern,
-};
+use super::filter::{DEEPEST, Operator};
 use crate::api::{
-    Column, NAMESPACE, Refusal, Table,
-    cell::Cell,
-    url::{Parameters, unquote},
+    Refusal,
+    url::{Nesting, Parameters, split_list},
 };
 
-const PUNCTUATION: [char; 3] = ['(', ')', ','];
+const PUNCTUATION: [char; 2] = ['(', ')'];
 
-pub(super) fn parse(
-    text: &str,
-    table: &Table,
-    parameters: &Parameters<'_>,
-) -> Result<Filter, Refusal> {
-    let mut parser = Parser { rest: text, table, parameters };
-    let filter = parser.disjunction(0)?;
-    parser.expect("")?;
-    filter.within_limit()
+/// Its operands are names or literals, with their aliases resolved.
+pub(crate) enum Expression<'a> {
+    All(Vec<Self>),
+    Any(Vec<Self>),
+    Not(Box<Self>),
+    Compare(&'a str, Operator, &'a str),
+    /// A function, and all that stands between its parentheses.
+    Call(&'a str, &'a str),
+    /// `path/any(variable: body)`, or the same with `all`.
+    Lambda {
+        path: &'a str,
+        is_all: bool,
+        body: Option<(&'a str, Box<Self>)>,
+    },
 }
 
-struct Parser<'a> {
+pub(crate) fn parse<'a>(
+    text: &'a str,
+    aliases: &'a Parameters<'_>,
+) -> Result<Expression<'a>, Refusal> {
+    let mut parser = Parser { rest: text, aliases };
+    let expression = parser.disjunction(0)?;
+    parser.expect("").map(|()| expression)
+}
+
+/// The two operands of `contains` and its kin.
+pub(super) fn operands<'a>(text: &'a str, aliases: &'a Parameters<'_>) -> Option<[&'a str; 2]> {
+    split_list(text, ',')
+        .map(|operand| aliases.resolve(operand))
+        .collect::<Vec<_>>()
+        .try_into()
+        .ok()
+}
+
+struct Parser<'a, 'p> {
     rest: &'a str,
-    table: &'a Table,
-    parameters: &'a Parameters<'a>,
+    aliases: &'a Parameters<'p>,
 }
 
-impl<'a> Parser<'a> {
-    fn disjunction(&mut self, depth: usize) -> Result<Filter, Refusal> {
+impl<'a> Parser<'a, '_> {
+    fn disjunction(&mut self, depth: usize) -> Result<Expression<'a>, Refusal> {
         let mut any = Vec::new();
         while any.is_empty() || self.eat("or") {
             let mut all = Vec::new();
             while all.is_empty() || self.eat("and") {
                 all.push(self.term(depth)?);
             }
-            any.push(Filter::All(all));
+            any.push(Expression::All(all));
         }
-        Ok(Filter::Any(any))
+        Ok(if any.len() == 1 { any.remove(0) } else { Expression::Any(any) })
     }
 
-    fn term(&mut self, depth: usize) -> Result<Filter, Refusal> {
+    fn term(&mut self, depth: usize) -> Result<Expression<'a>, Refusal> {
         if depth > DEEPEST {
             return Err(Refusal::bad_request("The recursion limit has been exceeded."));
         }
         match self.next() {
             "(" => {
-                let filter = self.disjunction(depth + 1)?;
-                self.expect(")").map(|()| filter)
+                let inner = self.disjunction(depth + 1)?;
+                self.expect(")").map(|()| inner)
             }
-            // `not` binds more tightly than a comparison, so one after it needs parentheses.
-            "not" if self.table.find(self.peek().0).is_ok() => Err(Refusal::syntax()),
-            "not" => Ok(self.term(depth + 1)?.negated()),
-            name if self.eat("(") => self.function(name),
-            name => self.comparison(name),
+            "not" => match self.term(depth + 1)? {
+                // `not` binds more tightly than a comparison, so one after it needs parentheses.
+                Expression::Compare(..) => Err(Refusal::syntax()),
+                term => Ok(Expression::Not(Box::new(term))),
+            },
+            name if self.eat("(") => match name.rsplit_once('/') {
+                Some((path, kind @ ("any" | "all"))) => self.lambda(path, kind == "all", depth),
+                _ => self.call(name),
+            },
+            left => self.comparison(left),
         }
     }
 
-    fn function(&mut self, name: &str) -> Result<Filter, Refusal> {
-        let (before, after) = match name {
-            "contains" => ("%", "%"),
-            "startswith" => ("", "%"),
-            "endswith" => ("%", ""),
-            _ if name.strip_prefix(NAMESPACE) == Some("In") => return self.one_of(),
-            _ if name.starts_with(NAMESPACE) || name.contains('/') => {
-                return Err(Refusal::not_emulated(name));
-            }
-            _ => return Err(Refusal::syntax()),
-        };
-        let subject = self.next();
-        let (column, kind) = self.column(subject)?;
-        self.expect(",")?;
-        let Cell::Text(text) = self.literal(kind)? else { return Err(Refusal::syntax()) };
-        self.expect(")")?;
-        let pattern = Pattern::new(&format!("{before}{text}{after}"));
-        let filter = Filter::Column(column, Test::Like(pattern));
-        match self.eat("eq").then(|| self.literal(Column::Boolean)).transpose()? {
-            None | Some(Cell::Boolean(true)) => Ok(filter),
-            Some(Cell::Boolean(false)) => Ok(filter.negated()),
-            Some(_) => Err(Refusal::syntax()),
+    fn comparison(&mut self, left: &'a str) -> Result<Expression<'a>, Refusal> {
+        let operator = Operator::named(self.next()).ok_or_else(Refusal::syntax)?;
+        let right = self.next();
+        Ok(Expression::Compare(self.aliases.resolve(left), operator, self.aliases.resolve(right)))
+    }
+
+    fn lambda(
+        &mut self,
+        path: &'a str,
+        is_all: bool,
+        depth: usize,
+    ) -> Result<Expression<'a>, Refusal> {
+        if !is_all && self.eat(")") {
+            return Ok(Expression::Lambda { path, is_all, body: None });
         }
+        let variable;
+        (variable, self.rest) = self.rest.split_once(':').ok_or_else(Refusal::syntax)?;
+        // It counts for more, since each step of its path nests the filter further.
+        let body = Some((variable.trim(), Box::new(self.disjunction(depth + 10)?)));
+        self.expect(")").map(|()| Expression::Lambda { path, is_all, body })
     }
 
-    /// The rest of `In(PropertyName='name',PropertyValues=["a","b"])`. Either may be an alias.
-    fn one_of(&mut self) -> Result<Filter, Refusal> {
-        let name = self.next().strip_prefix("PropertyName=").ok_or_else(Refusal::syntax)?;
-        let name = unquote(self.parameters.resolve(name)).ok_or_else(Refusal::syntax)?;
-        let unknown = || Refusal::no_attribute(self.table, &name);
-        let (column, kind) = self.table.find_attribute(&name).ok_or_else(unknown)?;
-        self.expect(",")?;
-        let rest = self.rest.trim_start().strip_prefix("PropertyValues=");
-        self.rest = rest.ok_or_else(Refusal::syntax)?;
-        let values: Option<Vec<String>> = if self.rest.starts_with('@') {
-            let alias = self.next();
-            serde_json::from_str(self.parameters.resolve(alias)).ok()
-        } else {
-            let mut json = serde_json::Deserializer::from_str(self.rest).into_iter();
-            let values = json.next().and_then(Result::ok);
-            self.rest = &self.rest[json.byte_offset()..];
-            values
-        };
-        let values = values.filter(|values| !values.is_empty()).ok_or_else(Refusal::syntax)?;
-        self.expect(")")?;
-        let cells = values.iter().map(|value| Cell::parse(value, kind)).collect::<Option<_>>();
-        Ok(Filter::Column(column, Test::In(cells.ok_or_else(Refusal::syntax)?)))
-    }
-
-    fn comparison(&mut self, name: &str) -> Result<Filter, Refusal> {
-        let (column, kind) = self.column(name)?;
-        let operator = self.next();
-        if self.table.find(self.peek().0).is_ok() && !self.table.is_metadata {
-            return Err(Refusal::not_emulated("comparing two columns"));
+    fn call(&mut self, name: &'a str) -> Result<Expression<'a>, Refusal> {
+        let mut nesting = Nesting::default();
+        nesting.step('(');
+        let arguments;
+        (arguments, self.rest) =
+            self.rest.split_once(|c| nesting.step(c) == Some(0)).ok_or_else(Refusal::syntax)?;
+        let call = Expression::Call(name, arguments);
+        if !self.eat("eq") {
+            return Ok(call);
         }
-        let test = match (operator, self.literal(kind)?) {
-            ("eq", Cell::Null) => Test::Null,
-            ("ne", Cell::Null) => return Ok(Filter::Column(column, Test::Null).negated()),
-            ("eq", value) if self.table.is_metadata => Test::Exactly(value),
-            (_, value) => {
-                Test::Compare(Filter::ordering(operator).ok_or_else(Refusal::syntax)?, value)
-            }
-        };
-        Ok(Filter::Column(column, test))
-    }
-
-    fn column(&self, name: &str) -> Result<(usize, Column), Refusal> {
-        self.table.find(name).map_err(|unknown| match name.split_once('/') {
-            Some((first, _)) if self.table.lookup_named(first).is_some() => {
-                Refusal::not_emulated(name)
-            }
-            _ if !name.starts_with(|c: char| c.is_alphabetic() || c == '_') => Refusal::syntax(),
-            _ => unknown,
-        })
-    }
-
-    fn literal(&mut self, kind: Column) -> Result<Cell, Refusal> {
-        let text = self.next();
-        Cell::from_url(self.parameters.resolve(text), kind)
+        let truth = self.next();
+        match self.aliases.resolve(truth) {
+            "true" => Ok(call),
+            "false" => Ok(Expression::Not(Box::new(call))),
+            _ => Err(Refusal::syntax()),
+        }
     }
 
     /// The next token, empty at the end, and what follows it.

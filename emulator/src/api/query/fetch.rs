@@ -1,169 +1,357 @@
-//! FetchXML queries on one table.
+//! Reads FetchXML.
 
 use super::{
-    cookie,
-    filter::{Filter, Test},
-    like::Pattern,
-    page::{LARGEST_PAGE, Selection},
+    aggregate::Function,
+    conditions::Conditions,
+    filter::{Filter, Operator, Test},
+    options::shown_columns,
+    selection::{Join, JoinKind, LARGEST_PAGE, Order, Selection, Source},
     xml::Element,
 };
-use crate::api::{
-    Answer, Column, Refusal, Table, cell::Cell, request::Request, row::Shape, store::Store,
-};
+use crate::api::{Database, Refusal, request::Request, schema::Kind};
 use std::str::FromStr;
 
-const PAGING_COOKIE: &str = "@Microsoft.Dynamics.CRM.fetchxmlpagingcookie";
-const MORE_RECORDS: &str = "@Microsoft.Dynamics.CRM.morerecords";
-const TOTAL_COUNT: &str = "@Microsoft.Dynamics.CRM.totalrecordcount";
+const MOST_JOINS: usize = 15;
 
-impl Request<'_> {
-    pub(in crate::api) fn fetch(&self, store: &Store, xml: &str) -> Answer {
-        let table = &store.table;
-        let fetch = Element::parse(xml).filter(|root| root.name == "fetch");
-        let fetch = fetch.ok_or_else(Refusal::invalid_xml)?;
-        if flag(&fetch, "aggregate")? || flag(&fetch, "distinct")? {
-            return Err(Refusal::not_emulated("aggregate or distinct"));
-        }
-        let (select, mut selection) = match &fetch.children[..] {
-            [only] if only.name == "entity" => entity(only, table)?,
+/// The attributes of each element that are served, or that change nothing in the result.
+const KNOWN_ATTRIBUTES: [(&str, &str); 8] = [
+    (
+        "fetch",
+        "aggregate count distinct latematerialize mapping no-lock options output-format page paging-cookie returntotalrecordcount savedqueryid top useraworderby version",
+    ),
+    ("entity", "name"),
+    ("link-entity", "alias from intersect link-type name to visible"),
+    ("attribute", "aggregate alias distinct groupby name"),
+    ("order", "alias attribute descending entityname"),
+    ("filter", "hint type"),
+    ("condition", "attribute entityname operator uihidden uiname uitype value valueof"),
+    ("value", "uiname uitype"),
+];
+
+#[derive(Default)]
+pub(super) struct Fetch {
+    pub(super) selection: Selection,
+    pub(super) outputs: Vec<Output>,
+    /// The order of an aggregate, whose terms name outputs by their place.
+    pub(super) output_order: Vec<Order>,
+    pub(super) is_aggregate: bool,
+    pub(super) is_distinct: bool,
+    pub(super) wants_total: bool,
+    pub(super) top: Option<usize>,
+    pub(super) page_size: Option<usize>,
+    pub(super) cookie: Option<String>,
+}
+
+/// One property of the result's rows.
+pub(super) struct Output {
+    pub(super) name: String,
+    pub(super) source: Source,
+    /// `None` in an aggregate is a column to group by.
+    pub(super) function: Option<Function>,
+}
+
+struct Reader<'a> {
+    database: &'a Database,
+    request: &'a Request<'a>,
+    root: usize,
+    /// The alias of each join.
+    aliases: Vec<String>,
+    orders_by_label: bool,
+    fetch: Fetch,
+}
+
+impl Fetch {
+    pub(super) fn parse(
+        database: &Database,
+        request: &Request<'_>,
+        root: usize,
+        xml: &str,
+    ) -> Result<Self, Refusal> {
+        let element = Element::parse(xml).filter(|root| root.name == "fetch");
+        let element = element.ok_or_else(Refusal::invalid_xml)?;
+        check_attributes(&element)?;
+        let entity = match &element.children[..] {
+            [only] if only.name == "entity" => only,
             _ => return Err(Refusal::invalid_argument("A fetch must hold one entity.")),
         };
-        let top = parsed::<usize>(&fetch, "top")?;
-        let (count, number) = (parsed(&fetch, "count")?, parsed::<usize>(&fetch, "page")?);
-        if top.is_some() && count.or(number).is_some() {
+        if entity.attribute("name") != Some(&database.table(root).logical_name) {
+            return Err(Refusal::invalid_argument(
+                "The entity in the FetchXML is not that of the entity set.",
+            ));
+        }
+        let (fetch, orders_by_label) =
+            (Self::settings(&element)?, !flag(&element, "useraworderby")?);
+        let mut reader =
+            Reader { database, request, root, aliases: Vec::new(), orders_by_label, fetch };
+        let mut entities = vec![(None, entity)];
+        reader.joins(entity, None, &mut entities)?;
+        for (join, entity) in entities {
+            reader.entity(entity, join)?;
+        }
+        reader.fetch.selection.finish_order(database.table(root));
+        Ok(reader.fetch)
+    }
+
+    fn settings(element: &Element) -> Result<Self, Refusal> {
+        let top = parsed::<usize>(element, "top")?;
+        let (page_size, number) = (parsed(element, "count")?, parsed::<usize>(element, "page")?);
+        if top.is_some() && page_size.or(number).is_some() {
             return Err(Refusal::invalid_argument(
                 "The top attribute can't be specified with paging.",
             ));
         }
-        if top.or(count) > Some(LARGEST_PAGE) {
+        if top.or(page_size) > Some(LARGEST_PAGE) {
             return Err(Refusal::invalid_argument(format_args!(
                 "At most {LARGEST_PAGE} rows fit a page."
             )));
         }
-        selection.earlier_pages = number.unwrap_or(1).saturating_sub(1);
-        if let Some(xml) = fetch.attribute("paging-cookie").filter(|xml| !xml.is_empty()) {
-            let (page, last) = cookie::read(xml, table).ok_or_else(Refusal::invalid_xml)?;
-            // A cookie only leads to the page right after its own.
-            selection.after = (page == selection.earlier_pages).then_some(last);
-        }
-
-        let page = selection.page(store, top.or(count));
-        let mut annotations = Vec::new();
-        if flag(&fetch, "returntotalrecordcount")? {
-            annotations.push((TOTAL_COUNT, page.total.into()));
-        }
-        let cookie = page.cookie.filter(|_| top.is_none());
-        annotations.push((MORE_RECORDS, cookie.is_some().into()));
-        annotations.extend(cookie.map(|cookie| (PAGING_COOKIE, cookie.into())));
-        annotations.retain(|(name, _)| self.wants_annotation(name));
-        let shape = Shape { select: select.as_deref(), omit_nulls: true };
-        Ok(self.collection(table, &page.rows, shape, annotations))
-    }
-}
-
-/// The columns to show, `None` for all, and the rows to pick.
-fn entity(entity: &Element, table: &Table) -> Result<(Option<Vec<usize>>, Selection), Refusal> {
-    if entity.attribute("name") != Some(&table.logical_name) {
-        return Err(Refusal::invalid_argument(
-            "The entity in the FetchXML is not that of the entity set.",
-        ));
-    }
-    let (mut select, mut all, mut filters, mut order) = (Vec::new(), false, Vec::new(), Vec::new());
-    for child in &entity.children {
-        match child.name.as_str() {
-            "all-attributes" => all = true,
-            "attribute" => select.push(column(child, "name", table)?.0),
-            "order" => {
-                order.push((column(child, "attribute", table)?.0, flag(child, "descending")?))
-            }
-            "filter" => filters.push(filter(child, table)?),
-            _ => return Err(unexpected(child)),
-        }
-    }
-    let filter = Filter::All(filters).within_limit()?;
-    let select = (!all && !select.is_empty()).then_some(select);
-    Ok((select, Selection { filter, order, ..Selection::default() }))
-}
-
-fn filter(element: &Element, table: &Table) -> Result<Filter, Refusal> {
-    let mut terms = Vec::new();
-    for child in &element.children {
-        match child.name.as_str() {
-            "condition" => terms.push(condition(child, table)?),
-            // An empty filter says nothing, even as an alternative.
-            "filter" => {
-                terms.extend(Some(filter(child, table)?).filter(|one| one.conditions() > 0))
-            }
-            _ => return Err(unexpected(child)),
-        }
-    }
-    match element.attribute("type").unwrap_or("and") {
-        "or" if !terms.is_empty() => Ok(Filter::Any(terms)),
-        "and" | "or" => Ok(Filter::All(terms)),
-        other => Err(Refusal::invalid_argument(format_args!("'{other}' is not a type of filter."))),
-    }
-}
-
-fn condition(element: &Element, table: &Table) -> Result<Filter, Refusal> {
-    let (column, kind) = column(element, "attribute", table)?;
-    let operator = required(element, "operator")?;
-    let cell = |text: &str| {
-        let text = match (kind, text) {
-            (Column::Boolean, "0") => "false",
-            (Column::Boolean, "1") => "true",
-            _ => text,
-        };
-        Cell::parse(text, kind).ok_or_else(|| {
-            Refusal::invalid_argument(format_args!("'{text}' is not of type {kind:?}."))
+        let earlier_pages = number.unwrap_or(1).saturating_sub(1);
+        Ok(Self {
+            selection: Selection { earlier_pages, ..Selection::default() },
+            is_aggregate: flag(element, "aggregate")?,
+            is_distinct: flag(element, "distinct")?,
+            wants_total: flag(element, "returntotalrecordcount")?,
+            top,
+            page_size,
+            cookie: element
+                .attribute("paging-cookie")
+                .filter(|xml| !xml.is_empty())
+                .map(str::to_owned),
+            ..Self::default()
         })
-    };
-    let value = || cell(required(element, "value")?);
-    let like = |before: &str, after: &str| match value()? {
-        Cell::Text(text) => Ok(Test::Like(Pattern::new(&format!("{before}{text}{after}")))),
-        _ => Err(Refusal::invalid_argument(format_args!("'{operator}' applies only to text."))),
-    };
-    let positive = operator.strip_prefix("not-");
-    let test = match positive.unwrap_or(operator) {
-        "null" => Test::Null,
-        "like" => like("", "")?,
-        "begins-with" | "begin-with" => like("", "%")?,
-        "ends-with" | "end-with" => like("%", "")?,
-        "in" => {
-            let values = element.children.iter().filter(|child| child.name == "value");
-            let values = values.map(|value| cell(&value.text)).collect::<Result<Vec<_>, _>>()?;
-            if values.is_empty() {
-                return Err(Refusal::invalid_argument(format_args!(
-                    "'{operator}' needs value elements."
-                )));
-            }
-            Test::In(values)
-        }
-        _ => {
-            let operator = if operator == "neq" { "ne" } else { operator };
-            let holds =
-                Filter::ordering(operator).ok_or_else(|| Refusal::not_emulated(operator))?;
-            Test::Compare(holds, value()?)
-        }
-    };
-    let filter = Filter::Column(column, test);
-    Ok(if positive.is_some() { filter.negated() } else { filter })
+    }
 }
 
-/// The column that this attribute of `element` names.
-fn column(element: &Element, name: &str, table: &Table) -> Result<(usize, Column), Refusal> {
-    let beyond = ["alias", "aggregate", "groupby", "entityname", "valueof"];
-    if let Some(name) = beyond.into_iter().find(|name| element.attribute(name).is_some()) {
-        return Err(Refusal::not_emulated(name));
+impl Reader<'_> {
+    /// Adds the joins below `entity`. They come first, since any condition may name them.
+    fn joins<'e>(
+        &mut self,
+        entity: &'e Element,
+        parent: Option<usize>,
+        entities: &mut Vec<(Option<usize>, &'e Element)>,
+    ) -> Result<(), Refusal> {
+        for link in entity.children.iter().filter(|child| child.name == "link-entity") {
+            let (name, place) = (required(link, "name")?, self.aliases.len());
+            let set = self.database.entity(name)?;
+            if place == MOST_JOINS {
+                return Err(Refusal::invalid_argument(
+                    "Number of link entities in query exceeded maximum limit.",
+                ));
+            }
+            if [set, self.root].iter().any(|&set| self.database.table(set).is_elastic()) {
+                return Err(Refusal::elastic_join());
+            }
+            let (Some(from), Some(to)) = (link.attribute("from"), link.attribute("to")) else {
+                return Err(Refusal::not_emulated("a link-entity without 'from' and 'to'"));
+            };
+            let kind = match link.attribute("link-type").unwrap_or("inner") {
+                "inner" => JoinKind::Inner,
+                "outer" => JoinKind::Outer,
+                "exists" | "in" | "matchfirstrowusingcrossapply" => JoinKind::First,
+                other => {
+                    return Err(Refusal::not_emulated(format_args!("the link-type '{other}'")));
+                }
+            };
+            let (from, to) =
+                (self.database.table(set).find_attribute(from)?, self.source(parent, to)?);
+            self.fetch.selection.joins.push(Join {
+                set,
+                from,
+                to,
+                filter: Filter::default(),
+                kind,
+            });
+            self.aliases.push(
+                link.attribute("alias").map_or(format!("{name}{}", place + 1), str::to_owned),
+            );
+            entities.push((Some(place), link));
+            self.joins(link, Some(place), entities)?;
+        }
+        Ok(())
     }
-    let name = required(element, name)?;
-    table.find_attribute(name).ok_or_else(|| Refusal::no_attribute(table, name))
+
+    /// Reads the columns, filters and order of the root, or of a join.
+    fn entity(&mut self, entity: &Element, join: Option<usize>) -> Result<(), Refusal> {
+        let (mut filters, mut plain, mut wants_all) = (Vec::new(), Vec::new(), false);
+        for child in &entity.children {
+            match child.name.as_str() {
+                "all-attributes" => wants_all = true,
+                "attribute" if child.attribute("alias").is_some() || self.fetch.is_aggregate => {
+                    let output = self.aliased(child, join)?;
+                    self.fetch.outputs.push(output);
+                }
+                "attribute" => plain.push(self.source(join, required(child, "name")?)?.column),
+                "filter" => filters.push(self.filter(child, join)?),
+                "link-entity" | "order" => {}
+                _ => return Err(unexpected(child)),
+            }
+        }
+        let names_none = entity.children.iter().all(|child| child.name != "attribute");
+        let is_whole_row = join.is_none() && !self.fetch.is_aggregate;
+        let columns = if wants_all || is_whole_row && names_none {
+            shown_columns(self.database, self.set(join), None)
+        } else if is_whole_row && !self.fetch.is_distinct {
+            shown_columns(self.database, self.root, Some(plain))
+        } else {
+            plain
+        };
+        for column in columns {
+            let field = &self.database.table(self.set(join)).fields[column];
+            let name = match join {
+                Some(join) => format!("{}.{}", self.aliases[join], field.logical_name),
+                None => field.property.clone(),
+            };
+            self.fetch.outputs.push(Output {
+                name,
+                source: Source { join, column },
+                function: None,
+            });
+        }
+        for order in entity.children.iter().filter(|child| child.name == "order") {
+            self.order(order, join)?;
+        }
+        let filter = Filter::All(filters).within_limit()?;
+        match join {
+            Some(join) => self.fetch.selection.joins[join].filter = filter,
+            None => self.fetch.selection.filter = filter,
+        }
+        Ok(())
+    }
+
+    fn aliased(&self, attribute: &Element, join: Option<usize>) -> Result<Output, Refusal> {
+        let source = self.source(join, required(attribute, "name")?)?;
+        let is_distinct = flag(attribute, "distinct")?;
+        let function =
+            attribute.attribute("aggregate").map(|name| Function::named(name, is_distinct));
+        if self.fetch.is_aggregate != (function.is_some() || flag(attribute, "groupby")?) {
+            return Err(Refusal::invalid_argument(
+                "In an aggregate, and only there, each attribute is grouped by or aggregated.",
+            ));
+        }
+        Ok(Output {
+            name: required(attribute, "alias")?.to_owned(),
+            source,
+            function: function.transpose()?,
+        })
+    }
+
+    fn order(&mut self, element: &Element, join: Option<usize>) -> Result<(), Refusal> {
+        let is_descending = flag(element, "descending")?;
+        if self.fetch.is_aggregate {
+            let alias = required(element, "alias")?;
+            let place = self.fetch.outputs.iter().position(|output| output.name == alias);
+            let place = place
+                .ok_or_else(|| Refusal::not_emulated("an order by an alias of another entity"))?;
+            self.fetch.output_order.push(Order { is_descending, ..Order::by(place) });
+            return Ok(());
+        }
+        let by =
+            self.source(self.named_join(element)?.or(join), required(element, "attribute")?)?;
+        let kind = self.database.table(self.set(by.join)).fields[by.column].kind;
+        let is_choice = matches!(kind, Kind::Picklist | Kind::State | Kind::Status);
+        let is_by_label = kind.is_lookup() || is_choice && self.orders_by_label;
+        self.fetch.selection.order.push(Order { by, is_descending, is_by_label });
+        Ok(())
+    }
+
+    fn filter(&self, element: &Element, join: Option<usize>) -> Result<Filter, Refusal> {
+        let mut terms = Vec::new();
+        for child in &element.children {
+            match child.name.as_str() {
+                "condition" => terms.push(match self.named_join(child)? {
+                    Some(other) => {
+                        Filter::Joined(other, Box::new(self.condition(child, Some(other))?))
+                    }
+                    None => self.condition(child, join)?,
+                }),
+                // An empty filter says nothing, even as an alternative.
+                "filter" => {
+                    terms.extend(Some(self.filter(child, join)?).filter(|one| !one.is_empty()))
+                }
+                "link-entity" => return Err(Refusal::not_emulated("a link-entity in a filter")),
+                _ => return Err(unexpected(child)),
+            }
+        }
+        match element.attribute("type").unwrap_or("and") {
+            "or" if !terms.is_empty() => Ok(Filter::Any(terms)),
+            "and" | "or" => Ok(Filter::All(terms)),
+            other => {
+                Err(Refusal::invalid_argument(format_args!("'{other}' is not a type of filter.")))
+            }
+        }
+    }
+
+    fn condition(&self, element: &Element, join: Option<usize>) -> Result<Filter, Refusal> {
+        let column = self.source(join, required(element, "attribute")?)?.column;
+        let on = Conditions {
+            database: self.database,
+            request: self.request,
+            set: self.set(join),
+            column,
+        };
+        let name = required(element, "operator")?;
+        let value = || required(element, "value");
+        if let Some(operator) = Operator::named(if name == "neq" { "ne" } else { name }) {
+            return match element.attribute("valueof") {
+                Some(other) if other.contains('.') => {
+                    Err(Refusal::not_emulated("comparing two tables' columns"))
+                }
+                Some(other) => on.compare_column(operator, self.source(join, other)?.column),
+                None => on.compare(operator, on.cell(value()?)?),
+            };
+        }
+        let positive = name.strip_prefix("not-");
+        let filter = match positive.unwrap_or(name) {
+            "null" => on.test(Test::Null),
+            "like" => on.like(value()?)?,
+            "begins-with" | "begin-with" => on.like(&format!("{}%", value()?))?,
+            "ends-with" | "end-with" => on.like(&format!("%{}", value()?))?,
+            _ => {
+                let listed = element.children.iter().map(|value| value.text.as_str());
+                let values: Vec<_> = value().into_iter().chain(listed).map(str::to_owned).collect();
+                return on.named(name, &values);
+            }
+        };
+        Ok(if positive.is_some() { filter.negated() } else { filter })
+    }
+
+    /// The join that the element's `entityname` names.
+    fn named_join(&self, element: &Element) -> Result<Option<usize>, Refusal> {
+        let Some(name) = element.attribute("entityname") else { return Ok(None) };
+        let is_table = |join: &Join| self.database.table(join.set).logical_name == name;
+        let place = self.aliases.iter().position(|alias| alias == name);
+        let place = place.or_else(|| self.fetch.selection.joins.iter().position(is_table));
+        place.map(Some).ok_or_else(|| {
+            Refusal::invalid_argument(format_args!("No link-entity is named '{name}'."))
+        })
+    }
+
+    fn set(&self, join: Option<usize>) -> usize {
+        join.map_or(self.root, |join| self.fetch.selection.joins[join].set)
+    }
+
+    fn source(&self, join: Option<usize>, name: &str) -> Result<Source, Refusal> {
+        Ok(Source { join, column: self.database.table(self.set(join)).find_attribute(name)? })
+    }
+}
+
+fn check_attributes(element: &Element) -> Result<(), Refusal> {
+    let known = KNOWN_ATTRIBUTES.iter().find(|(name, _)| *name == element.name);
+    let is_known = |name: &str| {
+        name.starts_with("xmlns")
+            || known.is_some_and(|(_, list)| list.split(' ').any(|known| known == name))
+    };
+    if let Some((name, _)) = element.attributes.iter().find(|(name, _)| !is_known(name)) {
+        return Err(Refusal::not_emulated(format_args!(
+            "'{name}' on FetchXML's '{}'",
+            element.name
+        )));
+    }
+    element.children.iter().try_for_each(check_attributes)
 }
 
 fn unexpected(element: &Element) -> Refusal {
-    match element.name.as_str() {
-        "link-entity" => Refusal::not_emulated("link-entity"),
-        name => Refusal::invalid_argument(format_args!("The element '{name}' is not valid here.")),
-    }
+    Refusal::invalid_argument(format_args!("The element '{}' is not valid here.", element.name))
 }
 
 fn required<'a>(element: &'a Element, name: &str) -> Result<&'a str, Refusal> {

@@ -1,0 +1,10 @@
+//! The values of columns.
+
+mod cell;
+mod decimal;
+mod formatted;
+mod id;
+
+pub(super) use cell::{Cell, File, THUMBNAIL};
+pub(super) use decimal::Decimal;
+pub(super) use id::{IdOrder, IdSequence};
