@@ -6,6 +6,7 @@ mod budget;
 mod check;
 mod emulate;
 mod proxy;
+mod schema;
 mod signals;
 mod source;
 
@@ -23,12 +24,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(name = "dvtower", version)]
 enum Command {
-    /// Signs each identity in and calls WhoAmI. Changes nothing.
+    /// Signs each identity in and calls WhoAmI. Changes nothing, except with --conformance.
     Check(check::Options),
     /// Forwards the Web API through the recommended stack.
     Proxy(proxy::Options),
     /// Shows and steers the workers that share a budget.
     Budget(budget::Options),
+    /// Saves the definitions of tables, for `emulate --schema`.
+    Schema(schema::Options),
     /// Serves the emulator, and prints the variables that lead to it.
     Emulate(emulate::Options),
 }
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Command::Check(options) => block_on(check::run(options)),
         Command::Proxy(options) => proxy::run(&options),
         Command::Budget(options) => block_on(budget::run(options)),
+        Command::Schema(options) => block_on(schema::run(options)),
         Command::Emulate(options) => block_on(emulate::run(options)),
     };
     result.map_or_else(

@@ -1,4 +1,4 @@
-use dataverse_tower::{Config, ConfigError};
+use dataverse_tower::{Config, ConfigError, Dataverse};
 use std::path::PathBuf;
 
 /// Where the identities come from.
@@ -10,6 +10,10 @@ pub(crate) struct Source {
 }
 
 impl Source {
+    pub(crate) fn connect(&self) -> Result<Dataverse, ConfigError> {
+        Dataverse::builder().config(self.read()?).build()
+    }
+
     pub(crate) fn read(&self) -> Result<Config, ConfigError> {
         self.config.as_ref().map_or_else(Config::from_env, Config::from_file)
     }

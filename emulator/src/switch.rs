@@ -7,6 +7,8 @@ pub enum Switch {
     StrictBatches,
     /// A `$batch` goes on after a failure, whatever it prefers.
     BatchesContinue,
+    /// A `$batch` stops at a failure, whatever it prefers.
+    BatchesStop,
     /// A change set that fails keeps the writes before the failure.
     PartialChangeSets,
     /// An operation in a `$batch` also gets the batch's own `Prefer`, conditions and impersonation.
@@ -40,6 +42,7 @@ impl Switch {
     pub const ALL: &[Self] = &[
         Self::StrictBatches,
         Self::BatchesContinue,
+        Self::BatchesStop,
         Self::PartialChangeSets,
         Self::InheritedPartHeaders,
         Self::IgnoredPartHeaders,
@@ -54,6 +57,28 @@ impl Switch {
         Self::StateOnCreate,
         Self::LateChangeTokens,
     ];
+
+    /// Its name for `dvtower emulate --switch`, such as `strict-batches`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::StrictBatches => "strict-batches",
+            Self::BatchesContinue => "batches-continue",
+            Self::BatchesStop => "batches-stop",
+            Self::PartialChangeSets => "partial-change-sets",
+            Self::InheritedPartHeaders => "inherited-part-headers",
+            Self::IgnoredPartHeaders => "ignored-part-headers",
+            Self::PartialBulkMessages => "partial-bulk-messages",
+            Self::ReversedBulkIds => "reversed-bulk-ids",
+            Self::GenericBulkErrors => "generic-bulk-errors",
+            Self::ExactKeys => "exact-keys",
+            Self::OddKeysInUrls => "odd-keys-in-urls",
+            Self::TextIdOrder => "text-id-order",
+            Self::NoIdRanges => "no-id-ranges",
+            Self::NoIn => "no-in",
+            Self::StateOnCreate => "state-on-create",
+            Self::LateChangeTokens => "late-change-tokens",
+        }
+    }
 }
 
 /// The switches that are on.

@@ -55,7 +55,7 @@ pub(crate) mod find;
 mod key;
 mod literal;
 pub(crate) mod members;
-pub(crate) mod metadata;
+pub mod metadata;
 mod options;
 mod pages;
 mod prepared;

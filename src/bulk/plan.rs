@@ -4,9 +4,9 @@ use super::{Mode, pace::Pace};
 use crate::api::{
     Client, Error, Options, Table,
     members::Member,
-    metadata::{Columns, Lookup},
+    metadata::{Columns, Detail, Relationship, if_allowed},
 };
-use futures_util::future::try_join;
+use futures_util::future::join;
 use parking_lot::Mutex;
 use std::{
     collections::BTreeSet,
@@ -20,7 +20,7 @@ pub(super) const STATE: &str = "statecode";
 pub(super) struct Plan {
     pub(super) client: Client,
     pub(super) table: Arc<Table>,
-    pub(super) columns: Columns,
+    pub(super) columns: Arc<Columns>,
     pub(super) mode: Mode,
     /// An upsert is to replace the rows of an elastic table.
     pub(super) replaces: bool,
@@ -34,9 +34,10 @@ pub(super) struct Plan {
 }
 
 /// What it takes to compare rows with the table. Most jobs never do, and so never read it.
+/// It is read afresh, since a column that is missing from it would make a row seem to differ.
 pub(super) struct Schema {
     pub(super) columns: Columns,
-    pub(super) lookups: Vec<Lookup>,
+    pub(super) lookups: Vec<Relationship>,
 }
 
 impl Plan {
@@ -52,9 +53,13 @@ impl Plan {
     pub(super) async fn schema(&self) -> Result<&Schema, Error> {
         let Self { client, table, options, .. } = self;
         let read = async || {
-            let columns = table.with_details(self.columns.clone(), client, options);
-            let (columns, lookups) = try_join(columns, table.lookups(client, options)).await?;
-            Ok(Schema { columns, lookups })
+            let columns = table.read_columns(client, Detail::Storage, options);
+            let (columns, lookups) = join(columns, table.relationships(client, options)).await;
+            let (columns, lookups) = (if_allowed(columns)?, if_allowed(lookups)?);
+            Ok(Schema {
+                columns: columns.unwrap_or_default(),
+                lookups: lookups.unwrap_or_default(),
+            })
         };
         self.schema.get_or_try_init(read).await
     }

@@ -1,7 +1,7 @@
 use super::{Job, Row, pace::Pace, plan::Plan, row::namespace_of};
 use crate::{
     Priority, WaitLimit,
-    api::{Client, Error, Options, metadata::Columns, options},
+    api::{Client, Error, Options, options},
 };
 use futures_util::Stream;
 use std::{fmt, sync::Arc, time::Duration};
@@ -106,8 +106,8 @@ impl BulkWriter {
             return Err(Error::invalid("only an upsert on an elastic table can replace rows"));
         }
         let columns = match mode {
-            Mode::Delete => Columns::new(),
-            _ => table.columns(&client, &options).await?,
+            Mode::Delete => Arc::default(),
+            _ => client.columns(&table, &options).await?,
         };
         let mut has_multiple = mode != Mode::Delete || table.is_elastic();
         for message in match mode {

@@ -2,8 +2,10 @@
 
 mod budget;
 mod check;
+mod clients;
+mod conformance;
+mod emulate;
 mod proxy;
-mod python;
 #[path = "../support/mod.rs"]
 mod support;
 

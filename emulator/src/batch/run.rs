@@ -24,8 +24,10 @@ impl Batch {
         app: usize,
         booking: &mut Booking,
     ) -> Response<Bytes> {
-        let persists = matches!(preference(&visit.call, CONTINUE_ON_ERROR), Some("" | "true"))
-            || emulator.world().database.switches.has(Switch::BatchesContinue);
+        let switches = emulator.world().database.switches;
+        let is_asked = matches!(preference(&visit.call, CONTINUE_ON_ERROR), Some("" | "true"));
+        let persists =
+            is_asked && !switches.has(Switch::BatchesStop) || switches.has(Switch::BatchesContinue);
         let mut reply = Reply::new("batch", &mut emulator.world().rng);
         for group in &self.groups {
             visit.now = booking.done_with(group.parts.end);

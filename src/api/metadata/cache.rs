@@ -1,24 +1,29 @@
 //! What a client and its clones remember about tables.
 
-use super::Table;
+use super::{Columns, Detail, Table, TableMetadata, if_allowed};
 use crate::{
     Deadline, Priority, WaitLimit,
     api::{Client, Error, Key, Options, key::logical_name},
 };
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, Shared, WeakShared},
+    future::{BoxFuture, WeakShared},
 };
 use http::HeaderValue;
 use parking_lot::Mutex;
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::Duration,
 };
+use tokio::time::Instant;
 
-type Read = BoxFuture<'static, Result<Arc<Table>, Error>>;
+/// How long a list of columns is used, since an administrator can change it.
+const COLUMNS_LIFETIME: Duration = Duration::from_mins(5);
 
-/// The entity set, and how the read waits. No caller should wait on a less urgent one's read.
+type Read<T> = BoxFuture<'static, Result<Arc<T>, Error>>;
+
+/// The table, and how the read waits. No caller should wait on a less urgent one's read.
 type ReadKey = (String, Option<Priority>, Option<WaitLimit>, Option<Deadline>);
 
 /// A navigation property of a lookup column, and the entity set that it leads to.
@@ -28,9 +33,10 @@ type LookupTarget = (String, String);
 #[derive(Default)]
 pub(in crate::api) struct Tables {
     /// What is kept of a definition never changes while the table exists.
-    known: HashMap<String, Arc<Table>>,
-    /// Weak, since a read holds the client.
-    being_read: Vec<(ReadKey, WeakShared<Read>)>,
+    definitions: Cache<Table>,
+    columns: Cache<Columns>,
+    /// By the name that the caller gave.
+    metadata: Cache<TableMetadata>,
     /// The columns that have been seen to be an alternate key.
     keys: HashSet<(String, Vec<String>)>,
     /// By lookup column too.
@@ -39,49 +45,117 @@ pub(in crate::api) struct Tables {
     pub(in crate::api) session_tokens: HashMap<String, HeaderValue>,
 }
 
+struct Cache<T> {
+    /// Each with the time when its read began.
+    known: HashMap<String, (Instant, Arc<T>)>,
+    /// Weak, since a read holds the client.
+    being_read: Vec<(ReadKey, WeakShared<Read<T>>)>,
+}
+
+impl<T> Default for Cache<T> {
+    fn default() -> Self {
+        Self { known: HashMap::new(), being_read: Vec::new() }
+    }
+}
+
 impl Client {
-    /// A table's definition. Callers that ask at the same time share one read.
-    pub(crate) async fn table(&self, name: &str, options: &Options) -> Result<Arc<Table>, Error> {
-        let read = {
-            let mut tables = self.tables().lock();
-            if let Some(table) = tables.known.get(name) {
-                return Ok(table.clone());
-            }
-            self.join_or_start_read(&mut tables, name, options)
+    /// The definition of a table, with its columns, options, relationships and keys. `table` is its
+    /// entity set or its logical name.
+    ///
+    /// It takes up to 20 requests, so a client and its clones keep the answer for five minutes,
+    /// and callers that ask at the same time share one read. It is read as the application, even
+    /// by a client that impersonates.
+    pub async fn metadata(&self, table: &str) -> Result<Arc<TableMetadata>, Error> {
+        let (client, options) = self.unscoped();
+        let read = async |client, name: String, options| {
+            TableMetadata::read(&client, &name, &options).await
         };
-        read.await
+        client.cached(|tables| &mut tables.metadata, COLUMNS_LIFETIME, table, &options, read).await
     }
 
-    fn join_or_start_read(
+    pub(crate) async fn table(&self, name: &str, options: &Options) -> Result<Arc<Table>, Error> {
+        let read =
+            async |client, name: String, options| Table::read(&client, &name, &options).await;
+        self.cached(|tables| &mut tables.definitions, Duration::MAX, name, options, read).await
+    }
+
+    /// The type of each column, and what it is valid for.
+    pub(crate) async fn columns(
         &self,
-        tables: &mut Tables,
+        table: &Arc<Table>,
+        options: &Options,
+    ) -> Result<Arc<Columns>, Error> {
+        let owned = table.clone();
+        let read = move |client, _, options| async move {
+            let columns = owned.read_columns(&client, Detail::Validity, &options).await;
+            if_allowed(columns).map(Option::unwrap_or_default)
+        };
+        self.cached(
+            |tables| &mut tables.columns,
+            COLUMNS_LIFETIME,
+            &table.entity_set,
+            options,
+            read,
+        )
+        .await
+    }
+
+    /// Callers that ask at the same time share one read.
+    async fn cached<T, F>(
+        &self,
+        cache_in: fn(&mut Tables) -> &mut Cache<T>,
+        lifetime: Duration,
         name: &str,
         options: &Options,
-    ) -> Shared<Read> {
-        let extensions = &options.extensions;
-        let key: ReadKey = (
-            name.to_owned(),
-            extensions.get().copied(),
-            extensions.get().copied(),
-            extensions.get().copied(),
-        );
-        let mut others = tables.being_read.iter().filter(|(other, _)| *other == key);
-        if let Some(read) = others.find_map(|(_, read)| read.upgrade()) {
-            return read;
-        }
-        let (client, options, own_key) = (self.clone(), options.for_own_read(), key.clone());
-        let read = async move {
-            let table = Table::read(&client, &own_key.0, &options).await.map(Arc::new);
-            let mut tables = client.tables().lock();
-            tables.being_read.retain(|(key, _)| *key != own_key);
-            tables.known.extend(table.iter().map(|table| (own_key.0.clone(), table.clone())));
-            table
+        read: impl FnOnce(Client, String, Options) -> F,
+    ) -> Result<Arc<T>, Error>
+    where
+        T: Send + Sync + 'static,
+        F: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        let shared = {
+            let mut tables = self.tables().lock();
+            let cache = cache_in(&mut tables);
+            if let Some((began, known)) = cache.known.get(name)
+                && began.elapsed() < lifetime
+            {
+                return Ok(known.clone());
+            }
+            let extensions = &options.extensions;
+            let key: ReadKey = (
+                name.to_owned(),
+                extensions.get().copied(),
+                extensions.get().copied(),
+                extensions.get().copied(),
+            );
+            let mut others = cache.being_read.iter().filter(|(other, _)| *other == key);
+            others.find_map(|(_, read)| read.upgrade()).unwrap_or_else(|| {
+                let read = read(self.clone(), name.to_owned(), options.for_own_read());
+                let shared = self.clone().keep(cache_in, key.clone(), read).boxed().shared();
+                // Reads whose callers have all left never remove themselves.
+                cache
+                    .being_read
+                    .retain(|(other, read)| other.0 != name || read.upgrade().is_some());
+                cache.being_read.extend(shared.downgrade().map(|read| (key, read)));
+                shared
+            })
         };
-        let read = read.boxed().shared();
-        // Reads whose callers have all left never remove themselves.
-        tables.being_read.retain(|(other, read)| other.0 != name || read.upgrade().is_some());
-        tables.being_read.extend(read.downgrade().map(|read| (key, read)));
-        read
+        shared.await
+    }
+
+    async fn keep<T>(
+        self,
+        cache_in: fn(&mut Tables) -> &mut Cache<T>,
+        key: ReadKey,
+        read: impl Future<Output = Result<T, Error>>,
+    ) -> Result<Arc<T>, Error> {
+        let began = Instant::now();
+        let value = read.await.map(Arc::new);
+        let mut tables = self.tables().lock();
+        let cache = cache_in(&mut tables);
+        cache.being_read.retain(|(other, _)| *other != key);
+        cache.known.extend(value.iter().map(|value| (key.0.clone(), (began, value.clone()))));
+        value
     }
 
     /// Fails unless the key's columns are an alternate key of the table. Dataverse checks that for a
@@ -120,7 +194,7 @@ impl Client {
             return Ok(targets.clone());
         }
         let mut targets = Vec::new();
-        for lookup in table.lookups(self, options).await? {
+        for lookup in if_allowed(table.relationships(self, options).await)?.unwrap_or_default() {
             if let Some(navigation) = lookup.navigation.clone().filter(|_| lookup.column == column)
             {
                 targets.push((navigation, lookup.target_set(self, options).await?));

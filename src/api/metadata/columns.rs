@@ -1,134 +1,92 @@
-//! How a table stores the values of its columns.
+//! Reads a table's columns. What is particular to a type takes a request for that type.
 
-use super::{Table, list_if_allowed};
+use super::{Column, ColumnType, Table, list};
 use crate::api::{Client, Error, Options};
 use futures_util::future::try_join_all;
-use serde::Deserialize;
 use std::collections::HashMap;
 
 /// By logical name. It is empty for a user who may not read them.
 pub(crate) type Columns = HashMap<String, Column>;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Column {
-    pub(crate) kind: ColumnType,
-    pub(crate) is_valid_for_create: bool,
-    pub(crate) is_valid_for_update: bool,
-    pub(crate) is_valid_for_read: bool,
+/// How much to read of each column.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) enum Detail {
+    /// Its type, and what it is valid for.
+    Validity,
+    /// Also what the server makes of a value: the places of numbers, and the zones of times.
+    Storage,
+    All,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum ColumnType {
-    /// It is rounded to `places`, where that is known.
-    Number {
-        places: Option<u32>,
-    },
-    /// It is converted to UTC if it `has_zone`, and is otherwise stored as the clock reads.
-    Time {
-        has_zone: bool,
-    },
-    Id,
-    /// A multi-select choice.
-    Choices,
-    Image,
-    Lookup,
-    /// It takes a default in place of null.
-    Defaulted,
-    Other,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Attribute {
-    logical_name: String,
-    attribute_type_name: Option<Named>,
-    is_valid_for_create: Option<bool>,
-    is_valid_for_update: Option<bool>,
-    is_valid_for_read: Option<bool>,
-    precision: Option<u32>,
-    precision_source: Option<u32>,
-    date_time_behavior: Option<Named>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Named {
-    value: String,
-}
+const VALIDITY: &str =
+    "LogicalName,AttributeTypeName,IsValidForCreate,IsValidForUpdate,IsValidForRead";
+const DESCRIPTION: &str = "SchemaName,DisplayName,AttributeOf,IsCustomAttribute,RequiredLevel";
 
 impl Table {
-    /// The columns, without the precision of numbers and the behaviour of times.
-    pub(crate) async fn columns(
+    pub(crate) async fn read_columns(
         &self,
         client: &Client,
+        detail: Detail,
         options: &Options,
     ) -> Result<Columns, Error> {
-        let target = self.part("Attributes").option(
-            "$select",
-            "LogicalName,AttributeTypeName,IsValidForCreate,IsValidForUpdate,IsValidForRead",
-        );
-        let attributes = list_if_allowed::<Attribute>(client, target, options).await?;
-        let describe = |attribute: Attribute| {
-            let name = attribute.attribute_type_name.map(|name| name.value);
-            let column = Column {
-                kind: ColumnType::named(&name.unwrap_or_default()),
-                is_valid_for_create: attribute.is_valid_for_create.unwrap_or(true),
-                is_valid_for_update: attribute.is_valid_for_update.unwrap_or(true),
-                is_valid_for_read: attribute.is_valid_for_read.unwrap_or(true),
-            };
-            (attribute.logical_name, column)
+        let common = match detail {
+            Detail::All => &format!("{VALIDITY},{DESCRIPTION}"),
+            _ => VALIDITY,
         };
-        Ok(attributes.into_iter().flatten().map(describe).collect())
-    }
+        let all =
+            list::<Column>(client, self.part("Attributes").option("$select", common), options);
+        let all = all.await?;
 
-    /// Adds those, which takes a request for each type.
-    pub(crate) async fn with_details(
-        &self,
-        mut columns: Columns,
-        client: &Client,
-        options: &Options,
-    ) -> Result<Columns, Error> {
-        let types = [
-            ("Decimal", "Precision"),
-            ("Double", "Precision"),
-            ("Money", "Precision,PrecisionSource"),
-            ("DateTime", "DateTimeBehavior"),
-        ];
-        let reads = types.map(|(kind, fields)| {
-            let target = self
-                .part(&format!("Attributes/Microsoft.Dynamics.CRM.{kind}AttributeMetadata"))
-                .option("$select", &format!("LogicalName,{fields}"));
-            list_if_allowed::<Attribute>(client, target, options)
+        let mut casts: Vec<_> = all.iter().filter_map(|column| Cast::of(column.kind)).collect();
+        casts.retain(|cast| cast.detail <= detail);
+        casts.sort_by_key(|cast| cast.name);
+        casts.dedup_by_key(|cast| cast.name);
+        let reads = casts.iter().map(|Cast { name, properties, has_options, .. }| {
+            let path = format!("Attributes/Microsoft.Dynamics.CRM.{name}AttributeMetadata");
+            let target = self.part(&path).option("$select", &format!("{common}{properties}"));
+            let target = if *has_options { target.option("$expand", "OptionSet") } else { target };
+            list::<Column>(client, target, options)
         });
-        for attribute in try_join_all(reads).await?.into_iter().flatten().flatten() {
-            match columns.get_mut(&attribute.logical_name).map(|column| &mut column.kind) {
-                // With another source, the places are the currency's or the organization's.
-                Some(ColumnType::Number { places }) => {
-                    let is_own = attribute.precision_source.is_none_or(|source| source == 0);
-                    *places = attribute.precision.filter(|_| is_own);
-                }
-                Some(ColumnType::Time { has_zone }) => {
-                    *has_zone = attribute.date_time_behavior.is_none_or(|b| b.value == "UserLocal");
-                }
-                _ => {}
-            }
-        }
-        Ok(columns)
+        // A column's entry from its own type's list replaces the one from the list of all.
+        let columns = all.into_iter().chain(try_join_all(reads).await?.into_iter().flatten());
+        Ok(columns.map(|column| (column.logical_name.clone(), column)).collect())
     }
 }
 
-impl ColumnType {
-    fn named(name: &str) -> Self {
-        match name.trim_end_matches("Type") {
-            "Decimal" | "Double" | "Money" => Self::Number { places: None },
-            "Integer" | "BigInt" | "Picklist" => Self::Number { places: Some(0) },
-            "DateTime" => Self::Time { has_zone: true },
-            "Uniqueidentifier" => Self::Id,
-            "MultiSelectPicklist" => Self::Choices,
-            "Image" => Self::Image,
-            "Lookup" | "Customer" | "Owner" => Self::Lookup,
-            "Boolean" | "State" | "Status" => Self::Defaulted,
-            _ => Self::Other,
-        }
+/// The list of one type's columns.
+struct Cast {
+    name: &'static str,
+    /// Those that only this type has, each after a comma.
+    properties: &'static str,
+    has_options: bool,
+    /// The least that needs it.
+    detail: Detail,
+}
+
+impl Cast {
+    fn of(kind: ColumnType) -> Option<Self> {
+        use ColumnType::*;
+        let (name, properties) = match kind {
+            String => ("String", ",MaxLength,Format"),
+            Memo => ("Memo", ",MaxLength,Format"),
+            Integer => ("Integer", ",MinValue,MaxValue,Format"),
+            Decimal => ("Decimal", ",MinValue,MaxValue,Precision"),
+            Double => ("Double", ",MinValue,MaxValue,Precision"),
+            Money => ("Money", ",MinValue,MaxValue,Precision,PrecisionSource"),
+            DateTime => ("DateTime", ",DateTimeBehavior,Format"),
+            Boolean => ("Boolean", ",DefaultValue"),
+            Picklist => ("Picklist", ",DefaultFormValue"),
+            MultiSelectPicklist => ("MultiSelectPicklist", ""),
+            State => ("State", ""),
+            Status => ("Status", ""),
+            Lookup | Customer | Owner => ("Lookup", ",Targets"),
+            File => ("File", ",MaxSizeInKB"),
+            Image => ("Image", ",MaxSizeInKB"),
+            EntityName | BigInt | Uniqueidentifier | Other => return None,
+        };
+        let has_options = matches!(kind, Boolean | Picklist | MultiSelectPicklist | State | Status);
+        let is_stored_otherwise = matches!(kind, Decimal | Double | Money | DateTime);
+        let detail = if is_stored_otherwise { Detail::Storage } else { Detail::All };
+        Some(Self { name, properties, has_options, detail })
     }
 }

@@ -1,6 +1,8 @@
 //! A table's definition, and its messages, lookups and keys.
 
-use super::{list, list_if_allowed};
+use super::{
+    AlternateKey, Relationship, TableMetadata, TableType, column::or_default, if_allowed, list,
+};
 use crate::api::{
     Client, Error, Key, Literal, Options,
     url::{self, Target},
@@ -15,19 +17,8 @@ pub(crate) struct Table {
     #[serde(skip)]
     pub(crate) entity_set: String,
     pub(crate) primary_id_attribute: String,
-    table_type: Option<String>,
-}
-
-/// One table that a lookup column can point to.
-#[derive(Deserialize)]
-pub(crate) struct Lookup {
-    #[serde(rename = "ReferencingAttribute")]
-    pub(crate) column: String,
-    #[serde(rename = "ReferencingEntityNavigationPropertyName")]
-    pub(crate) navigation: Option<String>,
-    /// A logical name.
-    #[serde(rename = "ReferencedEntity")]
-    target: String,
+    #[serde(default, deserialize_with = "or_default")]
+    table_type: TableType,
 }
 
 impl Table {
@@ -51,13 +42,22 @@ impl Table {
         Ok(Self { entity_set: name.to_owned(), ..table })
     }
 
+    pub(super) fn of(metadata: &TableMetadata) -> Self {
+        Self {
+            logical_name: metadata.logical_name.clone(),
+            entity_set: metadata.entity_set.clone(),
+            primary_id_attribute: metadata.primary_id.clone(),
+            table_type: metadata.table_type,
+        }
+    }
+
     /// Whether a call that fails is sure to be rolled back as a whole.
     pub(crate) fn is_transactional(&self) -> bool {
-        !self.is_elastic() && self.table_type.as_deref() != Some("Virtual")
+        self.table_type == TableType::Standard
     }
 
     pub(crate) fn is_elastic(&self) -> bool {
-        self.table_type.as_deref() == Some("Elastic")
+        self.table_type == TableType::Elastic
     }
 
     /// The key of the row with this id. Only an elastic table has partitions.
@@ -90,20 +90,31 @@ impl Table {
             .option("$filter", "sdkmessageid/name eq @message and primaryobjecttypecode eq @table")
             .alias("message", &message.into())
             .alias("table", &Literal::from(&self.logical_name));
-        let filters = list_if_allowed::<IgnoredAny>(client, target, options).await?;
+        let filters = if_allowed(list::<IgnoredAny>(client, target, options).await)?;
         Ok(filters.is_some_and(|filters| !filters.is_empty()))
     }
 
-    pub(crate) async fn lookups(
+    pub(crate) async fn relationships(
         &self,
         client: &Client,
         options: &Options,
-    ) -> Result<Vec<Lookup>, Error> {
+    ) -> Result<Vec<Relationship>, Error> {
         let target = self.part("ManyToOneRelationships").option(
             "$select",
-            "ReferencingAttribute,ReferencingEntityNavigationPropertyName,ReferencedEntity",
+            "SchemaName,ReferencingAttribute,ReferencingEntityNavigationPropertyName,\
+             ReferencedEntity,ReferencedEntityNavigationPropertyName,CascadeConfiguration",
         );
-        Ok(list_if_allowed(client, target, options).await?.unwrap_or_default())
+        list(client, target, options).await
+    }
+
+    pub(super) async fn keys(
+        &self,
+        client: &Client,
+        options: &Options,
+    ) -> Result<Vec<AlternateKey>, Error> {
+        let target =
+            self.part("Keys").option("$select", "SchemaName,KeyAttributes,EntityKeyIndexStatus");
+        list(client, target, options).await
     }
 
     /// Whether these columns, in order of name, are an alternate key. A user who may not ask is
@@ -114,18 +125,11 @@ impl Table {
         columns: &[String],
         options: &Options,
     ) -> Result<bool, Error> {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "PascalCase")]
-        struct Definition {
-            key_attributes: Vec<String>,
-            entity_key_index_status: String,
-        }
-        let target = self.part("Keys").option("$select", "KeyAttributes,EntityKeyIndexStatus");
-        let is_wanted = |mut key: Definition| {
-            key.key_attributes.sort();
-            key.key_attributes == columns && key.entity_key_index_status == "Active"
+        let is_wanted = |mut key: AlternateKey| {
+            key.columns.sort();
+            key.columns == columns && key.is_active
         };
-        let keys = list_if_allowed(client, target, options).await?;
+        let keys = if_allowed(self.keys(client, options).await)?;
         Ok(keys.is_none_or(|keys| keys.into_iter().any(is_wanted)))
     }
 
@@ -135,7 +139,7 @@ impl Table {
     }
 }
 
-impl Lookup {
+impl Relationship {
     /// The name under which the column is read, and under which a key names it.
     pub(crate) fn property(&self) -> String {
         format!("_{}_value", self.column)

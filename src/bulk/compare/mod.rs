@@ -9,10 +9,11 @@ use super::{
 use crate::api::{
     Key,
     members::{BIND, Member, members, text_of},
-    metadata::{ColumnType, Lookup},
+    metadata::Relationship,
 };
 use std::collections::{BTreeSet, HashMap};
 use uuid::Uuid;
+use value::ValueKind;
 
 /// A value for this column is stored in the other one.
 const OVERRIDDEN_CREATION: (&str, &str) = ("overriddencreatedon", "createdon");
@@ -35,8 +36,8 @@ pub(super) struct Comparison<'a> {
 
 /// Where the value of one member of a row ends up.
 enum Storage<'a> {
-    Column(&'a str, ColumnType),
-    Lookup(&'a Lookup),
+    Column(&'a str, ValueKind),
+    Lookup(&'a Relationship),
     /// The server may drop it, so it says nothing about whether the row was written.
     Dropped,
     Unreadable,
@@ -114,11 +115,11 @@ impl<'a> Comparison<'a> {
             _ if name.ends_with(BIND) => Storage::Unreadable,
             _ if name.contains('@') => Storage::Dropped,
             _ if name == OVERRIDDEN_CREATION.0 => {
-                Storage::Column(OVERRIDDEN_CREATION.1, ColumnType::Time { has_zone: true })
+                Storage::Column(OVERRIDDEN_CREATION.1, ValueKind::Time { has_zone: true })
             }
             // It is written through its navigation property only, and has another name in a query.
-            (_, Some(column)) if column.kind == ColumnType::Lookup => Storage::Unreadable,
-            (_, column) => Storage::Column(name, column.map_or(ColumnType::Other, |c| c.kind)),
+            (_, Some(column)) if column.kind.is_lookup() => Storage::Unreadable,
+            (_, column) => Storage::Column(name, column.map_or(ValueKind::Other, ValueKind::of)),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Compares one value with what its column holds.
 
 use super::Likeness::{self, Differs, Plausible, Same};
-use crate::api::metadata::ColumnType;
+use crate::api::metadata::{Column, ColumnType, DateTimeBehavior};
 use serde_json::value::RawValue;
 use std::collections::BTreeSet;
 use time::{OffsetDateTime, UtcOffset, format_description::well_known::Rfc3339};
@@ -10,23 +10,66 @@ use uuid::Uuid;
 /// Numbers are compared in units of this many places, two more than any column keeps.
 const PLACES: u32 = 12;
 
-pub(super) fn compare(kind: ColumnType, value: &RawValue, stored: &RawValue) -> Likeness {
+/// What the server makes of a column's values.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ValueKind {
+    /// It is rounded to `places`, where that is known.
+    Number {
+        places: Option<u32>,
+    },
+    /// It is converted to UTC if it `has_zone`, and is otherwise stored as the clock reads.
+    Time {
+        has_zone: bool,
+    },
+    Id,
+    /// A multi-select choice.
+    Choices,
+    Image,
+    /// It takes a default in place of null.
+    Defaulted,
+    Other,
+}
+
+impl ValueKind {
+    pub(super) fn of(column: &Column) -> Self {
+        use ColumnType::*;
+        match column.kind {
+            Decimal | Double | Money => {
+                // With another source, the places are the currency's or the organization's.
+                let is_own = column.precision_source.is_none_or(|source| source == 0);
+                Self::Number { places: column.precision.filter(|_| is_own) }
+            }
+            Integer | BigInt | Picklist => Self::Number { places: Some(0) },
+            DateTime => {
+                let behavior = column.date_time_behavior.unwrap_or(DateTimeBehavior::UserLocal);
+                Self::Time { has_zone: behavior == DateTimeBehavior::UserLocal }
+            }
+            Uniqueidentifier => Self::Id,
+            MultiSelectPicklist => Self::Choices,
+            Image => Self::Image,
+            Boolean | State | Status => Self::Defaulted,
+            _ => Self::Other,
+        }
+    }
+}
+
+pub(super) fn compare(kind: ValueKind, value: &RawValue, stored: &RawValue) -> Likeness {
     let (value, stored) = (text(value), text(stored));
     let (value, stored) = match (value.as_deref(), stored.as_deref()) {
-        (value, stored) if value == stored && kind != ColumnType::Image => return Same,
+        (value, stored) if value == stored && kind != ValueKind::Image => return Same,
         (None, None) => return Same,
         (Some(value), Some(stored)) => (value, stored),
-        (None, Some(_)) if kind == ColumnType::Defaulted => return Plausible,
+        (None, Some(_)) if kind == ValueKind::Defaulted => return Plausible,
         (Some(value), None) if value.trim().is_empty() => return Plausible,
         _ => return Differs,
     };
     let likeness = match kind {
-        ColumnType::Number { places } => compare_numbers(value, stored, places),
-        ColumnType::Time { has_zone } => compare_times(value, stored, has_zone),
-        ColumnType::Id => Uuid::try_parse(value).ok().map(|id| same_if(stored.parse() == Ok(id))),
-        ColumnType::Choices => Some(same_if(choices(value) == choices(stored))),
+        ValueKind::Number { places } => compare_numbers(value, stored, places),
+        ValueKind::Time { has_zone } => compare_times(value, stored, has_zone),
+        ValueKind::Id => Uuid::try_parse(value).ok().map(|id| same_if(stored.parse() == Ok(id))),
+        ValueKind::Choices => Some(same_if(choices(value) == choices(stored))),
         // It reads back as a thumbnail.
-        ColumnType::Image => Some(Plausible),
+        ValueKind::Image => Some(Plausible),
         _ => (value.trim() == stored.trim()).then_some(Plausible),
     };
     likeness.unwrap_or(Differs)

@@ -1,5 +1,6 @@
 mod elastic;
 mod keys;
+mod metadata;
 mod queries;
 mod replies;
 mod scope;

@@ -37,6 +37,7 @@ pub(super) struct Fetch {
     pub(super) is_aggregate: bool,
     pub(super) is_distinct: bool,
     pub(super) wants_total: bool,
+    pub(super) has_page_number: bool,
     pub(super) top: Option<usize>,
     pub(super) page_size: Option<usize>,
     pub(super) cookie: Option<String>,
@@ -111,6 +112,7 @@ impl Fetch {
             is_aggregate: flag(element, "aggregate")?,
             is_distinct: flag(element, "distinct")?,
             wants_total: flag(element, "returntotalrecordcount")?,
+            has_page_number: number.is_some(),
             top,
             page_size,
             cookie: element

@@ -8,7 +8,9 @@ use super::{
     render::{QueryWork, Renderer},
     selection::{Hit, LARGEST_PAGE, Page, Scope, largest_page},
 };
-use crate::api::{Answer, Database, Refusal, Table, json::Json, request::Request, store::Key};
+use crate::api::{
+    Answer, Database, Refusal, Table, json::Json, preference, request::Request, store::Key,
+};
 use percent_encoding::percent_decode_str;
 use std::collections::HashSet;
 use uuid::Uuid;
@@ -76,8 +78,13 @@ impl Database {
             if let Some(total) = total {
                 json.key("@odata.count").value(total.min(LARGEST_PAGE));
             }
-            if let Some(cookie) = cookie {
-                renderer.annotate(json, PAGING_COOKIE, cookie.into());
+            // Published clients rely on getting it unasked, once they give a page number.
+            let is_implied = fetch.has_page_number
+                && preference(request.call, "odata.include-annotations").is_none();
+            if let Some(cookie) =
+                cookie.filter(|_| is_implied || request.wants_annotation(PAGING_COOKIE))
+            {
+                json.key(PAGING_COOKIE).value(cookie);
             }
             renderer.annotate(json, MORE_RECORDS, has_more.into());
             json.key("value").array(|json| {

@@ -176,10 +176,24 @@ impl Selection {
             let hits = self.hits_among(scope, rows);
             return Box::new(hits.skip_while(move |hit| !is_new(&key(hit))).take(wanted));
         }
-        let keyed = self.hits(scope).map(|hit| (key(&hit), hit));
-        let mut keyed: Vec<_> = keyed.filter(|(key, _)| is_new(key)).collect();
-        keyed.sort_by(|a, b| compare(&a.0, &b.0));
-        Box::new(keyed.into_iter().map(|(_, hit)| hit).take(wanted))
+        // Any other order reads every row, but holds only those that may still be on the page.
+        let (mut best, mut cutoff) = (Vec::new(), None::<Vec<Cell>>);
+        let trim = |best: &mut Vec<(Vec<Cell>, Hit<'a>)>| {
+            best.sort_by(|a, b| compare(&a.0, &b.0));
+            best.truncate(wanted);
+        };
+        for hit in self.hits(scope) {
+            let key = key(&hit);
+            if is_new(&key) && cutoff.as_ref().is_none_or(|last| compare(&key, last).is_lt()) {
+                best.push((key, hit));
+            }
+            if best.len() / 2 >= wanted {
+                trim(&mut best);
+                cutoff = best.last().map(|(key, _)| key.clone());
+            }
+        }
+        trim(&mut best);
+        Box::new(best.into_iter().map(|(_, hit)| hit))
     }
 
     fn sort_key(&self, database: &Database, hit: &Hit<'_>) -> Vec<Cell> {

@@ -118,6 +118,7 @@ struct LookupEntry {
 
 pub(crate) fn read(json: &str) -> Result<Vec<Table>, InvalidInput> {
     let malformed = |error: serde_json::Error| InvalidInput(format!("not a schema file: {error}"));
+    let json = json.trim_start_matches('\u{feff}');
     let Version { format } = serde_json::from_str(json).map_err(malformed)?;
     if format != FORMAT {
         return Err(InvalidInput(format!(

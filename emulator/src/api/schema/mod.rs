@@ -195,7 +195,7 @@ impl Table {
     ) -> Result<usize, Refusal> {
         let may_be_real = || {
             self.lacks == Lacks::ColumnsAndRelationships && !self.resembles(name)
-                || self.is_elastic() && name == "ttlinseconds"
+                || self.is_unserved_companion(name)
         };
         match column {
             Some(column) if self.fields[column].kind.is_stored() => Ok(column),
@@ -205,6 +205,14 @@ impl Table {
                 self.logical_name
             ))),
         }
+    }
+
+    /// Whether Dataverse adds this column to an elastic table, or to one with such an image.
+    fn is_unserved_companion(&self, name: &str) -> bool {
+        let image = name.strip_suffix("_url").or(name.strip_suffix("_timestamp"));
+        let image = image.and_then(|name| self.place(name));
+        image.is_some_and(|column| self.fields[column].kind == Kind::Image)
+            || self.is_elastic() && name == "ttlinseconds"
     }
 
     /// Whether `name` is a column's or a lookup's but for its case or form, and so is a mistake.

@@ -1,3 +1,9 @@
+//! `dvtower check`: signs each identity in.
+
+mod assumptions;
+mod conformance;
+mod probe;
+
 use crate::{say, source::Source};
 use dataverse_tower::{Dataverse, SignedIn, classify::Signals};
 use serde_json::{Value, json};
@@ -11,6 +17,8 @@ pub(crate) struct Options {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    conformance: conformance::Options,
 }
 
 struct Finding {
@@ -33,19 +41,30 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
 
     let findings = examine(&dataverse).await;
     let failed = findings.iter().filter(|finding| finding.result.is_err()).count();
-    if options.json {
-        let identities: Vec<_> = findings.iter().map(Finding::to_json).collect();
-        say(
-            json!({ "ok": failed == 0, "environment": dataverse.origin().to_string(), "identities": identities }),
-        );
-    } else {
+    if !options.json {
         say(dataverse.origin());
-        findings.iter().for_each(|finding| say(finding.to_text()));
+        for finding in &findings {
+            say(finding.to_text());
+        }
     }
-    match failed {
-        0 => Ok(()),
-        _ => Err(format!("{failed} of {} identities cannot be used", findings.len()).into()),
+    let mut problem =
+        (failed > 0).then(|| format!("{failed} of {} identities cannot be used", findings.len()));
+    let identities: Vec<_> = findings.iter().map(Finding::to_json).collect();
+    let mut report =
+        json!({ "environment": dataverse.origin().to_string(), "identities": identities });
+    // One identity does it all, since another may not see or delete its rows.
+    if let Some(first) = findings.first().filter(|_| options.conformance.conformance && failed == 0)
+    {
+        let conformance =
+            conformance::run(&dataverse, &first.name, &options.conformance, options.json).await;
+        report["conformance"] = conformance.to_json();
+        problem = conformance.problem;
     }
+    if options.json {
+        report["ok"] = problem.is_none().into();
+        say(report);
+    }
+    problem.map_or(Ok(()), |problem| Err(problem.into()))
 }
 
 async fn examine(dataverse: &Dataverse) -> Vec<Finding> {

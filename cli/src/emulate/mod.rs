@@ -1,6 +1,15 @@
+//! `dvtower emulate`: serves the emulator until it is stopped.
+
+mod fault;
+
 use crate::{say, signals};
-use dataverse_emulator::{Emulator, Profile};
-use std::{io::Write, time::Duration};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use dataverse_emulator::{Emulator, Fault, Profile, Switch};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
 use tower::BoxError;
 
 #[derive(clap::Args)]
@@ -17,6 +26,15 @@ pub(crate) struct Options {
     /// The length of the window. Shorten it to see pauses end
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     window: u64,
+    /// Also serve the tables that `dvtower schema` has saved in this file
+    #[arg(long, value_name = "FILE")]
+    schema: Vec<PathBuf>,
+    /// Inject a fault, such as 503,method=POST,after-commit,every=10
+    #[arg(long, value_parser = fault::parse, long_help = fault::HELP)]
+    fault: Vec<Fault>,
+    /// Change one of the emulator's assumptions
+    #[arg(long, value_name = "NAME", value_parser = switch_parser())]
+    switch: Vec<Switch>,
 }
 
 pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
@@ -29,7 +47,16 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
         (options.requests.unwrap_or(profile.requests), Duration::from_secs(options.window));
     let emulator = Emulator::new(Profile { requests, window, ..profile });
     emulator.keep_calls(0);
-    emulator.set_time(std::time::SystemTime::now());
+    emulator.set_time(SystemTime::now());
+    for path in &options.schema {
+        add_schema(&emulator, path).map_err(|error| format!("{}: {error}", path.display()))?;
+    }
+    for fault in options.fault {
+        emulator.inject(fault);
+    }
+    for switch in options.switch {
+        emulator.switch_on(switch);
+    }
     let (server, stop) = (emulator.serve_https().await?, signals::stop()?);
     let mut certificate = tempfile::Builder::new().prefix("dvtower-").suffix(".pem").tempfile()?;
     certificate.write_all(server.certificate_pem().as_bytes())?;
@@ -49,4 +76,16 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     );
     stop.await;
     Ok(())
+}
+
+fn add_schema(emulator: &Emulator, path: &Path) -> Result<(), BoxError> {
+    // PowerShell's `>` writes UTF-16, with a byte order mark that this follows.
+    let bytes = std::fs::read(path)?;
+    Ok(emulator.add_schema(&encoding_rs::UTF_8.decode(&bytes).0)?)
+}
+
+fn switch_parser() -> impl TypedValueParser<Value = Switch> {
+    PossibleValuesParser::new(Switch::ALL.iter().map(|switch| switch.name())).try_map(|name| {
+        Switch::ALL.iter().copied().find(|switch| switch.name() == name).ok_or("no such switch")
+    })
 }
