@@ -5,10 +5,10 @@
 //! also serves HTTP and HTTPS on loopback.
 //!
 //! It has the three service protection limits (see [`Profile`]), an Entra token endpoint, `WhoAmI`,
-//! in-memory [`Table`]s, `$batch` and the bulk messages, scripted [`Fault`]s, and a record of every
-//! [`Call`]. As at the real service, a request keeps running when its caller hangs up. What
-//! Dataverse would refuse is refused in the same shape; what Dataverse supports and the emulator
-//! does not gets a 501.
+//! in-memory [`Table`]s with their queries and metadata, `$batch` and the bulk messages, scripted
+//! [`Fault`]s, and a record of every [`Call`]. As at the real service, a request keeps running when
+//! its caller hangs up. What Dataverse would refuse is refused in the same shape; what Dataverse
+//! supports and the emulator does not gets a 501.
 //!
 //! # Example
 //!
