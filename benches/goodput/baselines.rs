@@ -14,6 +14,8 @@ use tokio::{
 };
 use tower::ServiceExt;
 
+type Reply = http::Response<http_body_util::Full<bytes::Bytes>>;
+
 const WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy)]
@@ -75,6 +77,10 @@ impl Baseline {
 
     /// Returns whether the call succeeded.
     pub(crate) async fn call(&self, request: Request<String>, is_live: bool) -> bool {
+        self.send(request, is_live).await.status().is_success()
+    }
+
+    pub(crate) async fn send(&self, request: Request<String>, is_live: bool) -> Reply {
         match self.rules {
             Rules::Sdk { .. } => self.shared.with(is_live, self.sdk(request)).await,
             Rules::Ppds { .. } => self.shared.with(is_live, self.ppds(request)).await,
@@ -82,25 +88,25 @@ impl Baseline {
         }
     }
 
-    async fn sdk(&self, mut request: Request<String>) -> bool {
+    async fn sdk(&self, mut request: Request<String>) -> Reply {
         request.headers_mut().insert("cookie", HeaderValue::from_static("ARRAffinity=0"));
         self.ppds(request).await
     }
 
-    async fn ppds(&self, request: Request<String>) -> bool {
+    async fn ppds(&self, request: Request<String>) -> Reply {
         loop {
             let Some(member) = self.unpaused().min_by_key(|member| member.in_flight.get()) else {
                 self.first_pause_end().await;
                 continue;
             };
             match self.attempt(member, &request).await {
-                Ok(succeeded) => return succeeded,
+                Ok(reply) => return reply,
                 Err(retry_after) => member.pause(retry_after),
             }
         }
     }
 
-    async fn pool(&self, request: Request<String>, is_live: bool) -> bool {
+    async fn pool(&self, request: Request<String>, is_live: bool) -> Reply {
         let mut is_first = true;
         loop {
             while !is_first && self.unpaused().next().is_none() {
@@ -118,7 +124,7 @@ impl Baseline {
                 self.attempt(member, &request).await
             };
             match member.slots.with(is_live, attempt).await {
-                Ok(succeeded) => return succeeded,
+                Ok(reply) => return reply,
                 Err(retry_after) if matches!(self.rules, Rules::Recipe) => {
                     member.pause(retry_after)
                 }
@@ -137,8 +143,8 @@ impl Baseline {
             .await;
     }
 
-    /// Returns whether the call succeeded, or else the `Retry-After` of its 429.
-    async fn attempt(&self, member: &Member, request: &Request<String>) -> Result<bool, Duration> {
+    /// Returns the reply, or else the `Retry-After` of its 429.
+    async fn attempt(&self, member: &Member, request: &Request<String>) -> Result<Reply, Duration> {
         let mut request = request.clone();
         request.headers_mut().insert("authorization", member.token.clone());
         let started = Instant::now();
@@ -150,7 +156,7 @@ impl Baseline {
         }
         member.recent.borrow_mut().push_back((Instant::now(), started.elapsed()));
         member.spent.update(|spent| spent + started.elapsed());
-        Ok(response.status().is_success())
+        Ok(response)
     }
 }
 

@@ -7,6 +7,10 @@ const STEP_S: f64 = 0.01;
 
 /// Treats calls as a fluid, which is sent as fast as the backend and both windows allow.
 pub(crate) fn calls_per_s(cell: &Cell) -> f64 {
+    if cell.scans() {
+        const PAGE: usize = 5000;
+        return PAGE as f64 * of_calls(&Cell { calls: cell.calls.div_ceil(PAGE), ..cell.clone() });
+    }
     let ways = cell.as_ready_made_calls();
     ways.iter().map(|(cell, rows)| rows * of_calls(cell)).fold(0.0, f64::max)
 }

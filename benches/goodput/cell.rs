@@ -6,7 +6,7 @@ use std::time::Duration;
 use tower::BoxError;
 
 /// The name, the number of calls, the cost of each, and whether they write.
-const WORKLOADS: [(&str, usize, Cost, bool); 8] = [
+const WORKLOADS: [(&str, usize, Cost, bool); 11] = [
     ("burst", 5_000, Cost::WRITE, true),
     ("writes", 100_000, Cost::WRITE, true),
     ("lookups", 100_000, Cost::LOOKUP, false),
@@ -15,6 +15,10 @@ const WORKLOADS: [(&str, usize, Cost, bool); 8] = [
     ("mixed", 6_000, Cost::millis(2900), true),
     ("workers", 6_000, Cost::millis(2900), true),
     ("rows", 1_800_000, Cost::millis(2900), true),
+    // The cost of a scan is that of a full page. It only gives the ceiling.
+    ("scan-narrow", 2_000_000, Cost { charged: 0.24, ..Cost::millis(506) }, false),
+    ("scan-wide", 1_000_000, Cost { charged: 0.24, ..Cost::millis(4606) }, false),
+    ("hot-reads", 20_000, Cost::LOOKUP, false),
 ];
 
 /// Random cells are drawn from this many of those.
@@ -43,6 +47,8 @@ pub(crate) struct Cell {
     pub(crate) cold: bool,
     /// What a change of the store that workers share takes.
     pub(crate) store_latency: Duration,
+    /// Whether the ids of a table to scan are uniform, and not as the server makes them.
+    pub(crate) has_random_ids: bool,
     /// The overrides that have been applied.
     pub(crate) settings: Vec<String>,
 }
@@ -65,6 +71,7 @@ impl Cell {
                 change: 1.0,
                 cold: false,
                 store_latency: Duration::ZERO,
+                has_random_ids: false,
                 settings: Vec::new(),
             })
         });
@@ -107,6 +114,15 @@ impl Cell {
 
     pub(crate) fn counts_rows(&self) -> bool {
         self.workload == "rows"
+    }
+
+    pub(crate) fn scans(&self) -> bool {
+        self.workload.starts_with("scan")
+    }
+
+    /// Whether it reads rows that must be in a table first.
+    pub(crate) fn needs_table(&self) -> bool {
+        self.scans() || self.workload == "hot-reads"
     }
 
     /// The ways to do the same work in ready-made calls, and the rows in each call.
@@ -163,6 +179,9 @@ impl Cell {
             "concurrent" => profile.concurrent = count()?,
             "hint" => profile.hint = count()?,
             "slots" => profile.slots = count()?,
+            "ids" if ["server", "random"].contains(&value) => {
+                self.has_random_ids = value == "random"
+            }
             "cold" => self.cold = flag()?,
             "penalty" => profile.penalty = flag()?,
             "slow_refusals" => profile.slow_refusals = flag()?,

@@ -7,6 +7,7 @@ mod baselines;
 mod ceiling;
 mod cell;
 mod plots;
+mod reads;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;
@@ -72,10 +73,16 @@ fn main() -> Result<(), BoxError> {
     }
     support::in_parallel(
         &cells,
-        |cell| policies.iter().map(|&policy| run::run(cell, policy)).collect::<Vec<_>>(),
+        |cell| {
+            policies
+                .iter()
+                .filter(|policy| policy.runs_in(cell))
+                .map(|&policy| run::run(cell, policy))
+                .collect::<Vec<_>>()
+        },
         |cell, reports| match options.json {
             true => reports.iter().for_each(|report| println!("{}", to_json(cell, report))),
-            false => println!("{}", to_row(cell, &reports)),
+            false => println!("{}", to_row(cell, policies, &reports)),
         },
     );
     Ok(())
@@ -100,12 +107,16 @@ fn to_json(cell: &Cell, report: &Report) -> serde_json::Value {
     line
 }
 
-fn to_row(cell: &Cell, reports: &[Report]) -> String {
+fn to_row(cell: &Cell, policies: &[Policy], reports: &[Report]) -> String {
     let figure = |value: f64| {
         format!("{value:>8.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize)
     };
     let ceiling = ceiling::calls_per_s(cell);
-    let rates: String = reports.iter().map(|report| figure(report.calls_per_s)).collect();
+    let rate = |policy: &Policy| match reports.iter().find(|report| report.policy == *policy) {
+        Some(report) => figure(report.calls_per_s),
+        None => format!("{:>8}", "-"),
+    };
+    let rates: String = policies.iter().map(rate).collect();
     let mut row = format!("{:<20}{rates}{}", cell.name(), figure(ceiling));
 
     for ours in
@@ -126,6 +137,9 @@ fn to_row(cell: &Cell, reports: &[Report]) -> String {
         row += &format!(
             ", {failed} failed, {refused} refused ({refused_concurrency} for concurrency)"
         );
+        if cell.needs_table() {
+            row += &format!(", {} requests", ours.requests);
+        }
     }
     let live: String = reports.iter().filter_map(Report::live_p99_s).map(figure).collect();
     if !live.is_empty() {

@@ -3,6 +3,7 @@
 use crate::{
     baselines::{Baseline, Rules},
     cell::Cell,
+    reads,
     support::{self, ROW, bearer, read_costing, write},
 };
 use dataverse_emulator::{AppUser, Cost, Emulator};
@@ -43,6 +44,11 @@ impl Policy {
         ["sdk", "pool", "recipe", "ppds", "tuned", "ours", "ours-batch"][self as usize]
     }
 
+    /// Only some of the peers have a way to read a table.
+    pub(crate) fn runs_in(self, cell: &Cell) -> bool {
+        !cell.needs_table() || matches!(self, Self::Sdk | Self::Ppds | Self::Ours)
+    }
+
     /// `tuned` is chosen after the fact, so no user has it.
     pub(crate) fn is_peer(self) -> bool {
         !matches!(self, Self::Tuned | Self::Ours | Self::OursBatch)
@@ -53,6 +59,7 @@ pub(crate) struct Report {
     pub(crate) policy: Policy,
     pub(crate) calls_per_s: f64,
     pub(crate) failed: usize,
+    pub(crate) requests: u64,
     pub(crate) refused: u64,
     pub(crate) refused_concurrency: u64,
     /// The second at which each call of the workload succeeded.
@@ -134,9 +141,13 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
     let tokens: Vec<_> = users.iter().map(bearer).collect();
     emulator.set_token_lifetime(Duration::from_secs(3599));
 
+    if cell.needs_table() {
+        reads::fill(cell, &emulator);
+    }
     let (served, costs) = (AtomicUsize::new(0), cell.clone());
     emulator.set_cost(move |call| match support::side_cost(call) {
         Some(cost) => cost,
+        None if costs.needs_table() => Cost::of(call),
         None if costs.counts_rows() => {
             let rows = support::rows_of(call).unwrap_or(1);
             let cost = costs.cost_after(served.fetch_add(rows, Ordering::Relaxed) as f64);
@@ -164,7 +175,7 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
     join_all(warm_up).await;
     let work = clients.iter().enumerate().map(|(number, client)| {
         let calls = cell.calls / cell.workers + usize::from(number < cell.calls % cell.workers);
-        work(cell, client, number, calls, started)
+        work(cell, policy, client, number, calls, started)
     });
     let live = (0..if cell.has_live_reads() { LIVE_READS } else { 0 }).map(async |number| {
         let due = LIVE_SPACING * number;
@@ -187,6 +198,7 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
         calls_per_s: successes.len() as f64 / ends.last().unwrap().1,
         failed: cell.calls - successes.len()
             + live.iter().filter(|(_, latency)| latency.is_infinite()).count(),
+        requests: usage.received,
         refused: usage.refused,
         refused_concurrency: usage.refused_concurrency,
         successes,
@@ -197,12 +209,21 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
 /// One client's share of the workload. Returns whether each call or row succeeded, and when.
 async fn work(
     cell: &Cell,
+    policy: Policy,
     client: &Client,
     worker: usize,
     calls: usize,
     started: Instant,
 ) -> Vec<(bool, f64)> {
     let end = |succeeded| (succeeded, started.elapsed().as_secs_f64());
+    if cell.needs_table() {
+        let rows = match client {
+            Client::Ours(dataverse) => reads::ours(cell, &dataverse.client()).await,
+            Client::Baseline(baseline) => reads::peer(cell, baseline, policy == Policy::Ppds).await,
+        };
+        assert!(rows <= calls, "{rows} rows were read from a table of {calls}");
+        return (0..calls).map(|row| end(row < rows)).collect();
+    }
     if let Client::Ours(dataverse) = client
         && cell.counts_rows()
     {

@@ -5,10 +5,12 @@
 mod budget;
 mod check;
 mod emulate;
+mod export;
 mod proxy;
 mod schema;
 mod signals;
 mod source;
+mod whole_file;
 
 use clap::Parser;
 use std::{io::Write, process::ExitCode};
@@ -28,6 +30,8 @@ enum Command {
     Check(check::Options),
     /// Forwards the Web API through the recommended stack.
     Proxy(proxy::Options),
+    /// Copies a table, or what has changed in it, to a file.
+    Export(export::Options),
     /// Shows and steers the workers that share a budget.
     Budget(budget::Options),
     /// Saves the definitions of tables, for `emulate --schema`.
@@ -40,6 +44,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Check(options) => block_on(check::run(options)),
         Command::Proxy(options) => proxy::run(&options),
+        Command::Export(options) => block_on(export::run(options)),
         Command::Budget(options) => block_on(budget::run(options)),
         Command::Schema(options) => block_on(schema::run(options)),
         Command::Emulate(options) => block_on(emulate::run(options)),

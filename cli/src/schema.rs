@@ -1,6 +1,10 @@
 //! `dvtower schema`: saves the definitions of tables in the emulator's format.
 
-use crate::{say, source::Source};
+use crate::{
+    say,
+    source::Source,
+    whole_file::{WholeFile, about},
+};
 use dataverse_tower::api::metadata::{
     Column, ColumnType, Relationship, RequiredLevel, TableMetadata,
 };
@@ -39,19 +43,16 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     }
     let text = format!("{{\"format\":{FORMAT},\"tables\":[\n{}\n]}}", tables.join(",\n"));
     match &options.out {
-        Some(path) => save(path, &text).map_err(|error| format!("{}: {error}", path.display()))?,
+        Some(path) => save(path, &text).map_err(about(path))?,
         None => say(text),
     }
     Ok(())
 }
 
-/// The file appears whole or not at all.
 fn save(path: &Path, text: &str) -> std::io::Result<()> {
-    let create = |path: &Path| std::fs::File::create_new(path);
-    let mut file = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), create)?;
-    writeln!(file, "{text}")?;
-    file.persist(path)?;
-    Ok(())
+    let file = WholeFile::create(path)?;
+    writeln!(file.file(), "{text}")?;
+    file.commit()
 }
 
 /// Each column, lookup and key has a line of its own, so that changes show well in a diff.

@@ -4,7 +4,7 @@ use dataverse_emulator::{Emulator, Profile};
 use http::Request;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
-use std::time::Instant;
+use tokio::time::Instant;
 use tower::{BoxError, ServiceExt};
 
 const SIZES: [usize; 2] = [20_000, 2_000_000];

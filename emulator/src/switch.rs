@@ -21,7 +21,7 @@ pub enum Switch {
     ReversedBulkIds,
     /// A row that fails a bulk message gives 400 `0x80040216`, whatever the cause.
     GenericBulkErrors,
-    /// Alternate keys that differ in case or in trailing spaces are different keys.
+    /// Alternate keys that differ in case, accents or trailing spaces are different keys.
     ExactKeys,
     /// A key in a URL may hold `/`, `%` and the other characters that Microsoft rules out.
     OddKeysInUrls,

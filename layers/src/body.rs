@@ -171,6 +171,11 @@ impl Body {
         self.rest.as_ref().is_some_and(|rest| rest.stream.is_some())
     }
 
+    /// Whether all of it has been read, with no error and no trailers.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.rest.as_ref().is_none_or(|rest| rest.stream.is_none() && rest.met.is_none())
+    }
+
     /// Takes the error that [`poll_data`](Self::poll_data) met.
     pub(crate) fn take_error(&mut self) -> Option<Error> {
         self.rest.as_mut()?.met.take_if(|met| met.is_err())?.err()

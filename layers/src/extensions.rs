@@ -157,6 +157,11 @@ pub struct ReadBody;
 #[derive(Clone, Copy, Debug)]
 pub struct CallerDriven;
 
+/// Lets a [`CacheLayer`](crate::CacheLayer) answer a `GET` with the reply to one that was sent less
+/// than this long ago.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MaxAge(pub Duration);
+
 /// Calls a function each time the request is admitted, in the task that is about to send it.
 ///
 /// A producer can use it to keep a few requests waiting, whatever the concurrency limit is.

@@ -32,6 +32,7 @@ pub mod balance;
 pub mod batch;
 pub mod breaker;
 pub mod budget;
+pub mod cache;
 pub mod classify;
 pub mod gate;
 pub mod limit;
@@ -72,8 +73,8 @@ pub use metrics::MetricsLayer;
 #[doc(inline)]
 pub use {
     affinity::StripAffinityLayer, auth::BearerAuthLayer, balance::IdentityBalancerLayer,
-    batch::BatchLayer, breaker::CircuitBreakerLayer, budget::BudgetLayer, gate::GateLayer,
-    limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
+    batch::BatchLayer, breaker::CircuitBreakerLayer, budget::BudgetLayer, cache::CacheLayer,
+    gate::GateLayer, limit::ConcurrencyLimitLayer, pool::Pool, request_id::RequestIdLayer,
     retry::ThrottleRetryLayer, shared::SharedBudgetLayer,
 };
 #[doc(hidden)]
@@ -83,7 +84,7 @@ pub use {
     environment::Environment,
     error::{ConfigError, Delivery, Error, ErrorKind},
     extensions::{
-        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, Incidental, OnAdmit,
+        AttemptTimeout, Deadline, FairnessKey, HoldSlot, Idempotent, Incidental, MaxAge, OnAdmit,
         Operation, Pinned, Priority, ReadBody, WaitLimit, Weight,
     },
     gate::{GateFuture, Ticket},

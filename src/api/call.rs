@@ -1,5 +1,5 @@
 use super::{
-    Client, Error, Options, exchange,
+    Client, Error, Options, exchange, expansions,
     members::members,
     options,
     prepared::{NamedRow, NamedRows, Outcome, Prepared, Upsert},
@@ -250,8 +250,26 @@ impl<T: 'static> IntoFuture for Call<T> {
 
     fn into_future(self) -> Self::IntoFuture {
         let (client, options) = (self.client.clone(), self.options.for_own_read());
+        // The rest of an expansion is read as the same user, with the same preferences.
+        let own_options = self.draft.target.has_option("$expand").then(|| self.options.clone());
         let (operation, read) = self.prepare(Client::LONGEST_URL);
-        Box::pin(async move { read(exchange::run(&client, operation?, &options).await) })
+        Box::pin(async move {
+            let mut outcome = exchange::run(&client, operation?, &options).await;
+            if let (Ok(response), Some(options)) = (&mut outcome, own_options)
+                && let Ok(json) = str::from_utf8(response.body())
+            {
+                let whole =
+                    expansions::complete(&client, json, &options).await.map_err(|cause| {
+                        Error::unreadable(
+                            "the rest of an expanded collection could not be read",
+                            response,
+                            Some(cause.into()),
+                        )
+                    })?;
+                *response.body_mut() = whole.into();
+            }
+            read(outcome)
+        })
     }
 }
 

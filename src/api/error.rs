@@ -23,6 +23,7 @@ pub(crate) mod codes {
     pub(crate) const PLUG_IN: [&str; 2] = ["0x80040265", "0x80040224"];
     pub(crate) const ENVIRONMENT_DISABLED: &str = "0x8004a104";
     pub(crate) const ADMINISTRATION_MODE: &str = "0x8004a113";
+    pub(crate) const EXPIRED_TOKEN: &str = "0x80044352";
     pub(crate) const SQL_TIMEOUT: &str = "0x80044151";
     pub(crate) const NOT_SUPPORTED: &str = "0x80040800";
 }
@@ -157,6 +158,23 @@ impl Error {
     /// impersonate.
     pub fn is_missing_privilege(&self) -> bool {
         self.refusal_code().is_some_and(|code| codes::NO_PRIVILEGE.contains(&code))
+    }
+
+    /// Whether a [change token](super::ChangeToken) is too old, so that all rows must be read again.
+    pub fn is_expired_token(&self) -> bool {
+        self.code().is_some_and(|code| code.eq_ignore_ascii_case(codes::EXPIRED_TOKEN))
+    }
+
+    /// Whether a read that failed in this way may succeed later.
+    pub(super) fn is_passing_for_read(&self) -> bool {
+        use crate::ErrorKind::{ForeignOrigin, Misconfigured, NoIdentity, ShutDown};
+        match (self.of_stack(), self.status().map(|status| status.as_u16())) {
+            (Some(error), _) => {
+                !matches!(error.kind(), ForeignOrigin | Misconfigured | NoIdentity | ShutDown)
+            }
+            (None, Some(400..=499 | 501)) => self.may_pass(),
+            (None, status) => status.is_some(),
+        }
     }
 
     /// An elastic table's back end says so with a bare 409.

@@ -2,7 +2,7 @@ use super::{
     Client, Error, Literal, Options, Rows,
     literal::Value,
     options,
-    pages::{LARGEST_PAGE, LARGEST_TOP, Page},
+    pages::{LARGEST_PAGE, LARGEST_TOP, Page, Paging, pages},
     url::Target,
 };
 use percent_encoding::percent_decode_str;
@@ -94,13 +94,15 @@ impl FetchXml {
         }
         let is_paged = top.is_none() || template.page_size.is_some();
         let first = template.target(first);
-        let rows = Rows::new(self.client, self.options, first, move |last: &Page<T>| {
-            page = page.saturating_add(1);
-            let cookie = last.cookie.as_deref().filter(|_| takes_cookie).and_then(paging_cookie);
-            (is_paged && last.has_more)
-                .then(|| template.target(template.render(Some(&Position { page, cookie }))))
-        });
-        rows.at_most(top.filter(|_| is_paged).unwrap_or(usize::MAX))
+        let pages =
+            pages(self.client, self.options, Paging::Pinned, first, move |last: &Page<T>| {
+                page = page.saturating_add(1);
+                let cookie =
+                    last.cookie.as_deref().filter(|_| takes_cookie).and_then(paging_cookie);
+                (is_paged && last.has_more)
+                    .then(|| template.target(template.render(Some(&Position { page, cookie }))))
+            });
+        Rows::new(pages, top.filter(|_| is_paged))
     }
 }
 

@@ -45,15 +45,20 @@
 
 mod batch;
 mod call;
+mod changes;
+mod checkpoint;
 mod client;
 mod decimal;
 mod diagnose;
 mod error;
 mod exchange;
+mod expansions;
 mod fetch_xml;
+mod files;
 pub(crate) mod find;
 mod key;
 mod literal;
+mod many;
 pub(crate) mod members;
 pub mod metadata;
 mod options;
@@ -61,19 +66,25 @@ mod pages;
 mod prepared;
 mod query;
 mod resolve;
+mod scan;
 mod url;
 
 pub use batch::{Batch, BatchResults, ChangeSet, Pending};
 pub use call::Call;
+pub use changes::{Change, ChangeQuery, ChangeToken, Changes};
+pub use checkpoint::Checkpoint;
 pub use client::{Client, WhoAmI};
 pub use decimal::Decimal;
 pub use error::{Error, ErrorKind};
 pub use fetch_xml::FetchXml;
+pub use files::Download;
 pub use key::Key;
 pub use literal::Literal;
+pub use many::RetrieveMany;
 pub use options::Bypass;
 pub use pages::Rows;
 pub use query::Query;
+pub use scan::Scan;
 #[doc(no_inline)]
 pub use uuid::Uuid;
 

@@ -139,6 +139,11 @@ macro_rules! options {
             self.extension(priority)
         }
 
+        /// Lets a read be answered from the [cache](crate::cache), with a reply up to this old.
+        pub fn max_age(self, age: std::time::Duration) -> Self {
+            self.extension($crate::MaxAge(age))
+        }
+
         /// Acts as the user with this Entra object id.
         pub fn impersonate(mut self, object_id: uuid::Uuid) -> Self {
             self.options.impersonate("callerobjectid", object_id);

@@ -1,17 +1,25 @@
 use super::{
-    Client, Error, ErrorKind, Literal, Options, Rows, options,
-    pages::{LARGEST_PAGE, LARGEST_TOP},
+    Checkpoint, Client, Error, Literal, Options, Rows, Scan, Table,
+    checkpoint::{PagePosition, Position, fingerprint},
+    options,
+    pages::{LARGEST_PAGE, LARGEST_TOP, Paging, below_root, follow_link, pages},
     url::{self, Target},
 };
+use crate::{Priority, WaitLimit};
 use serde::de::DeserializeOwned;
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use uuid::Uuid;
 
 /// An OData query. See the [module docs](super) for an example.
 #[derive(Clone)]
 #[must_use]
 pub struct Query {
     client: Client,
+    table: String,
     target: Target,
+    expansion: Option<String>,
+    is_sorted: bool,
+    checkpoint: Option<Checkpoint>,
     filters: Vec<String>,
     /// For each parameter whose text has wildcards in it, the pattern that matches only that text.
     escaped: BTreeMap<String, Literal>,
@@ -23,8 +31,22 @@ pub struct Query {
 impl Query {
     pub(super) fn new(client: &Client, table: &str) -> Self {
         let ((client, options), target) = (client.unscoped(), Target::table(table));
-        let (filters, escaped) = Default::default();
-        Self { client, target, filters, escaped, top: None, page_size: None, options }
+        let (expansion, is_sorted, checkpoint, filters, escaped, top, page_size) =
+            Default::default();
+        let table = table.to_owned();
+        Self {
+            client,
+            table,
+            target,
+            expansion,
+            is_sorted,
+            checkpoint,
+            filters,
+            escaped,
+            top,
+            page_size,
+            options,
+        }
     }
 
     /// Returns only these columns.
@@ -52,12 +74,13 @@ impl Query {
 
     /// Sorts by terms such as `name` and `revenue desc`.
     pub fn order_by(self, terms: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        Self { target: self.target.option("$orderby", &url::list(terms)), ..self }
+        Self { target: self.target.option("$orderby", &url::list(terms)), is_sorted: true, ..self }
     }
 
     /// Also returns related rows, as `$expand` does. The text is OData, so put no input in it.
+    /// A collection that Dataverse pages or cuts off is completed by further requests.
     pub fn expand(self, expansion: &str) -> Self {
-        Self { target: self.target.option("$expand", expansion), ..self }
+        Self { expansion: Some(expansion.to_owned()), ..self }
     }
 
     /// Stops after this many rows.
@@ -70,15 +93,111 @@ impl Query {
         Self { page_size: Some(rows.clamp(1, LARGEST_PAGE)), ..self }
     }
 
+    /// Goes on from where an earlier run of the same query had got to, if there was one.
+    pub fn resume(self, checkpoint: impl Into<Option<Checkpoint>>) -> Self {
+        Self { checkpoint: checkpoint.into(), ..self }
+    }
+
     options!();
 
-    /// Runs the query.
+    /// Runs the query, one page after another.
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Rows<T> {
-        let mut target = match &self.filters[..] {
-            [] => self.target,
-            [only] => with_filter(self.target, only, &self.escaped),
-            all => with_filter(self.target, &format!("({})", all.join(") and (")), &self.escaped),
+        let (fingerprint, position) = self.position();
+        let position = position.and_then(|position| match position {
+            Position::Start => Ok(Some(PagePosition::default())),
+            Position::Page(position) => Ok(Some(position)),
+            Position::End => Ok(None),
+            Position::Ranges(_) => Err(Error::invalid("the checkpoint is of a scan")),
+        });
+        self.rows_from(fingerprint, position, Paging::Pinned)
+    }
+
+    /// Reads all rows, in no order, through as many slots as the stack finds useful.
+    ///
+    /// ```
+    /// # use futures_util::TryStreamExt;
+    /// # async fn copy(client: dataverse_tower::api::Client) -> Result<(), tower::BoxError> {
+    /// let mut scan = client.query("accounts").select(["name"]).scan::<serde_json::Value>();
+    /// while let Some(row) = scan.try_next().await? {
+    ///     println!("{}", row["name"]);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// Every row that exists throughout comes exactly once. It runs as `Background` unless another
+    /// priority is given, and as any identity. A slow consumer slows it, and it holds at most about
+    /// 128 MiB of pages. An elastic table, or a server that refuses ranges of ids, is paged in turn.
+    pub fn scan<T: DeserializeOwned + Send + 'static>(mut self) -> Scan<T> {
+        let (fingerprint, mut position) = self.position();
+        if self.is_sorted || self.top.is_some() {
+            position = Err(Error::invalid("a scan has no order and no top; use `rows` for those"));
+        }
+        Scan::new(self.into_long_read(), fingerprint, position)
+    }
+
+    /// With the defaults of a job that nobody waits for, and that must outlast a pause.
+    pub(super) fn into_long_read(mut self) -> Self {
+        self.options.extensions.get_or_insert(Priority::Background);
+        self.options.extensions.get_or_insert(WaitLimit::WithoutProgress(Duration::from_mins(20)));
+        self
+    }
+
+    pub(super) async fn table(&self) -> Result<Arc<Table>, Error> {
+        self.options.check()?;
+        self.client.table(&self.table, &self.options).await
+    }
+
+    pub(super) fn preferred_page_size(&self) -> Option<usize> {
+        self.page_size
+    }
+
+    /// The same rows, with one column and nothing related.
+    pub(super) fn only(self, column: &str) -> Self {
+        Self { expansion: None, ..self.select([column]) }
+    }
+
+    /// What tells this query from others, and where it is to start.
+    fn position(&mut self) -> (Uuid, Result<Position, Error>) {
+        let fingerprint = fingerprint(&self.full_target().finish().unwrap_or_default());
+        let position = self.checkpoint.take().map(|checkpoint| checkpoint.position_in(fingerprint));
+        (fingerprint, position.unwrap_or(Ok(Position::Start)))
+    }
+
+    /// `None` is the position after the last row.
+    pub(super) fn rows_from<T: DeserializeOwned + Send + 'static>(
+        self,
+        fingerprint: Uuid,
+        position: Result<Option<PagePosition>, Error>,
+        paging: Paging,
+    ) -> Rows<T> {
+        let top = self.top;
+        let (client, first, options) = self.into_request();
+        let (target, position) = match position {
+            Ok(position) => (
+                position.as_ref().and_then(|at| at.link.as_deref()).map_or(first, below_root),
+                position,
+            ),
+            Err(error) => (Target::new(Err(error)), Some(PagePosition::default())),
         };
+        Rows::new(pages(client, options, paging, target, follow_link), top)
+            .resumable(fingerprint, position)
+    }
+
+    fn full_target(&self) -> Target {
+        let mut target = self.target.clone();
+        if let Some(expansion) = &self.expansion {
+            target = target.option("$expand", expansion);
+        }
+        match &self.filters[..] {
+            [] => target,
+            [only] => with_filter(target, only, &self.escaped),
+            all => with_filter(target, &format!("({})", all.join(") and (")), &self.escaped),
+        }
+    }
+
+    /// The request for the first page.
+    pub(super) fn into_request(mut self) -> (Client, Target, Options) {
+        let mut target = self.full_target();
         // `$top` turns paging off, and is ignored beside a page size.
         match self.top.into_iter().chain(self.page_size).min() {
             Some(size) if self.top == Some(size) && size <= LARGEST_TOP => {
@@ -90,9 +209,7 @@ impl Query {
             }
             None => {}
         }
-        let next = |page: &super::pages::Page<T>| page.next_link.as_deref().map(below_root);
-        Rows::new(self.client, self.options, target.with_every_alias(), next)
-            .at_most(self.top.unwrap_or(usize::MAX))
+        (self.client, target.with_every_alias(), self.options)
     }
 }
 
@@ -117,14 +234,6 @@ fn with_filter(mut target: Target, filter: &str, escaped: &BTreeMap<String, Lite
         }
     }
     target.option("$filter", &(rewritten + &filter[copied..]))
-}
-
-/// The link is used as it is, but at the client's own origin, whatever host it names.
-fn below_root(link: &str) -> Target {
-    let rest = link.split_once("/api/data/").and_then(|(_, rest)| rest.split_once('/'));
-    let foreign =
-        || Error::new(ErrorKind::Unreadable, "the link to the next page is not the Web API's");
-    Target::new(rest.map(|(_version, rest)| rest.to_owned()).ok_or_else(foreign))
 }
 
 impl fmt::Debug for Query {

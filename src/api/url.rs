@@ -88,6 +88,10 @@ impl Target {
         }))
     }
 
+    pub(super) fn has_option(&self, option: &str) -> bool {
+        self.0.as_ref().is_ok_and(|text| text.contains(option))
+    }
+
     pub(super) fn finish(self) -> Result<String, Error> {
         self.0
     }

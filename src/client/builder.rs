@@ -1,9 +1,9 @@
 use super::{Dataverse, Parts};
 use crate::{
-    BatchLayer, BearerAuthLayer, Body, BudgetLayer, CircuitBreakerLayer, ConcurrencyLimitLayer,
-    Config, ConfigError, ConnectionString, Environment, GateLayer, Https, IdentityBalancerLayer,
-    MetricsLayer, Origin, Pool, RequestIdLayer, SharedBudgetLayer, StripAffinityLayer,
-    ThrottleRetryLayer, Transport, WaitLimit,
+    BatchLayer, BearerAuthLayer, Body, BudgetLayer, CacheLayer, CircuitBreakerLayer,
+    ConcurrencyLimitLayer, Config, ConfigError, ConnectionString, Environment, GateLayer, Https,
+    IdentityBalancerLayer, MetricsLayer, Origin, Pool, RequestIdLayer, SharedBudgetLayer,
+    StripAffinityLayer, ThrottleRetryLayer, Transport, WaitLimit,
     api::Client,
     auth::TokenSource,
     balance::{IdentityBalancerBuilder, LeastLoaded, Strategy},
@@ -40,6 +40,7 @@ pub struct Builder {
     budget: Option<Budget>,
     shared: Option<SharedBudget>,
     batch: Option<BatchLayer>,
+    cache: CacheLayer,
     keep_affinity: bool,
     first_mistake: Option<ConfigError>,
 }
@@ -174,6 +175,12 @@ impl Builder {
         Self { batch: Some(batch), ..self }
     }
 
+    /// Replaces the cache. The default one serves only reads with a [`MaxAge`](crate::MaxAge); with
+    /// `CacheLayer::new()`, all identical reads that are waiting share one request.
+    pub fn cache(self, cache: CacheLayer) -> Self {
+        Self { cache, ..self }
+    }
+
     /// Lets affinity cookies pass, for callers that keep cookies and need to stay on one server.
     pub fn keep_affinity(self) -> Self {
         Self { keep_affinity: true, ..self }
@@ -218,6 +225,7 @@ impl Builder {
         let stack = ServiceBuilder::new()
             .layer(metrics.clone())
             .layer(RequestIdLayer::new())
+            .layer(self.cache)
             .layer(self.retry)
             .map_request(add_standard_headers)
             .option_layer(self.batch)
@@ -322,6 +330,7 @@ impl Default for Builder {
             budget: None,
             shared: None,
             batch: None,
+            cache: CacheLayer::new().only_with_max_age(),
             keep_affinity: false,
             first_mistake: None,
         }

@@ -2,6 +2,7 @@
 
 mod api;
 mod bulk;
+mod cache;
 mod config;
 mod config_file;
 mod credentials;

@@ -6,6 +6,7 @@ mod chaos;
 mod import;
 mod load;
 mod promises;
+mod scan;
 mod world;
 
 use std::{ops::Range, panic::catch_unwind, time::Duration};
@@ -69,6 +70,31 @@ fn simulate(seed: u64) -> Vec<String> {
     })
 }
 
+/// Runs one seed in which a table is scanned while it changes.
+fn simulate_scan(seed: u64) {
+    in_virtual_time(seed, async |mut rng| {
+        let world = World::new(&mut rng);
+        let before = scan::fill(&world, &mut rng);
+        let work = async {
+            tokio::join!(
+                biased;
+                chaos::run(&world, rng.fork()),
+                scan::edit(&world, before.clone(), rng.fork()),
+                scan::run(&world, rng.fork()),
+            )
+        };
+        let (chaos, (), (given, has_ended)) =
+            timeout(FOR_EVER, work).await.expect("a scan never ended");
+        world.mend();
+        sleep(SETTLING).await;
+
+        assert!(has_ended || !chaos.stopped.is_empty(), "the scan failed again and again");
+        scan::check_every_row_came_once(&world, &before, &given, has_ended);
+        promises::no_limit_is_exceeded(&world);
+        promises::no_slot_leaks(&world, &chaos).await;
+    });
+}
+
 fn seeds(default_count: u64) -> Range<u64> {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let first = number("SIM_FIRST_SEED").unwrap_or(0);
@@ -86,6 +112,11 @@ fn check_each<R>(seeds: Range<u64>, run: fn(u64) -> R) {
 #[test]
 fn the_promises_hold() {
     check_each(seeds(250), simulate);
+}
+
+#[test]
+fn a_scan_gives_every_row_once() {
+    check_each(seeds(40), simulate_scan);
 }
 
 #[test]

@@ -9,10 +9,10 @@ mod load;
 mod support;
 
 use bytes::Bytes;
-use dataverse_emulator::{Cost, Fault, Profile};
+use dataverse_emulator::Fault;
 use load::Caller;
 use std::{net::TcpListener, time::Duration};
-use support::{Running, Site};
+use support::{Site, peak_mib};
 use tokio::{
     net::TcpStream,
     process::{Child, Command},
@@ -26,15 +26,7 @@ const LARGE: usize = 128 * 1024 * 1024;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let unlimited = Profile {
-        requests: usize::MAX,
-        concurrent: usize::MAX,
-        window: Duration::from_secs(1),
-        ..Profile::sandbox()
-    };
-    let site = Site::start(unlimited, 2).await;
-    site.emulator.keep_calls(0);
-    site.emulator.set_cost(|_| Cost::millis(0));
+    let site = Site::without_limits().await;
     let (plain, token) = (site.emulator.serve_http().await.unwrap(), site.users[0].token());
     let row = Some(("application/json", Bytes::from(r#"{"name":"Contoso"}"#)));
     Caller::connect(plain.url(), Some(&token)).await.send(ROW, row).await;
@@ -65,7 +57,7 @@ async fn memory(site: &Site) {
     println!("\ndvtower's peak memory, MiB");
     let proxy = site.proxy("").await;
     load::read(&proxy.url, None, ROW, 1000, 3 * RUN_TIME).await;
-    println!("{:<42} {:>3}", "1,000 callers", peak_mib(&proxy));
+    println!("{:<42} {:>3}", "1,000 callers", peak_mib(&proxy.process).unwrap());
 
     let large = Bytes::from(format!(r#"{{"a":"{}"}}"#, "x".repeat(LARGE - 8)));
     for content_type in ["application/octet-stream", "application/json"] {
@@ -84,16 +76,9 @@ async fn memory(site: &Site) {
                 download.len()
             );
             let case = format!("128 MiB {}, {content_type}", if is_upload { "up" } else { "down" });
-            println!("{case:<42} {:>3}", peak_mib(&proxy));
+            println!("{case:<42} {:>3}", peak_mib(&proxy.process).unwrap());
         }
     }
-}
-
-fn peak_mib(proxy: &Running) -> usize {
-    let status =
-        std::fs::read_to_string(format!("/proc/{}/status", proxy.process.id().unwrap())).unwrap();
-    let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-    kib.parse::<usize>().unwrap().div_ceil(1024)
 }
 
 async fn start_nginx(site: &Site) -> (Child, String) {

@@ -88,7 +88,7 @@ pub(super) const ASSUMPTIONS: &[Assumption] = &[
     },
     Assumption {
         name: "key-spelling",
-        statement: "An alternate key ignores case and trailing spaces.",
+        statement: "An alternate key ignores case, accents and trailing spaces.",
         meaning: "Keys that differ only in those ways are different rows here, and the library may \
                   take one for the other. Spell each key in one way.",
         test: |probe| Box::pin(key_spelling(probe)),
@@ -141,7 +141,7 @@ async fn fail_in_batch(
 ) -> Result<(u16, Vec<u16>, [bool; 2]), Finding> {
     let [first, last] = [probe.new_id(), probe.new_id()];
     let reply = probe.send(pack(&[first, first, last].map(|id| probe.create(id)))).await?;
-    Ok((reply.status, reply.parts()?, [probe.exists(first).await?, probe.exists(last).await?]))
+    Ok((reply.status, reply.parts(), [probe.exists(first).await?, probe.exists(last).await?]))
 }
 
 fn describe((status, parts, [before, after]): &(u16, Vec<u16>, [bool; 2])) -> String {
@@ -185,7 +185,7 @@ async fn part_headers(probe: &mut Probe<'_>) -> Test {
         probe.upsert(made).header("if-none-match", "*"),
         probe.upsert(missing).header("if-match", "*"),
     ] {
-        statuses.extend(probe.send(Operation::batch(&[operation])).await?.parts()?);
+        statuses.extend(probe.send(Operation::batch(&[operation])).await?.parts());
     }
     judge(statuses == [201, 412, 404], format!("{statuses:?}, in place of [201, 412, 404]"))
 }
@@ -193,7 +193,7 @@ async fn part_headers(probe: &mut Probe<'_>) -> Test {
 async fn batch_headers(probe: &mut Probe<'_>) -> Test {
     let id = probe.new_id();
     let batch = Operation::batch(&[probe.create(id)]).header("prefer", "return=representation");
-    let parts = probe.send(batch).await?.parts()?;
+    let parts = probe.send(batch).await?.parts();
     judge(parts == [204], format!("the parts {parts:?}, in place of [204]"))
 }
 
@@ -266,13 +266,13 @@ async fn keyed_row(probe: &mut Probe<'_>, suffix: &str) -> Result<(Uuid, String,
 async fn key_spelling(probe: &mut Probe<'_>) -> Test {
     let (_, column, value) = keyed_row(probe, "a").await?;
     let mut statuses = Vec::new();
-    for spelling in [value.to_uppercase(), format!("{value} ")] {
+    for spelling in [value.to_uppercase(), format!("{}á", probe.tag), format!("{value} ")] {
         let key = format!("{column}='{}'", escape(&spelling));
         statuses.push(probe.send(probe.get(key, &column)).await?.status);
     }
     judge(
-        statuses == [200, 200],
-        format!("{} in capitals, and {} with a space", statuses[0], statuses[1]),
+        statuses == [200; 3],
+        format!("{statuses:?} in capitals, with an accent and with a space"),
     )
 }
 
@@ -340,9 +340,9 @@ async fn one_of(probe: &mut Probe<'_>) -> Test {
         (&probe.table.primary_id, json!([Uuid::new_v4(), id])),
         (&probe.text_column, json!([format!("{} none", probe.marker), text])),
     ] {
-        let filter =
-            format!("Microsoft.Dynamics.CRM.In(PropertyName='{column}',PropertyValues={values})");
-        found.push(probe.find(&filter).await?);
+        let filter = "Microsoft.Dynamics.CRM.In(PropertyName=@a,PropertyValues=@b)";
+        let aliases = format!("&@a='{column}'&@b={}", escape(&values.to_string()));
+        found.push(probe.find_with(filter, &aliases).await?);
     }
     judge(
         found == [[id], [id]],

@@ -20,6 +20,11 @@ pub(super) const MAX_REQUESTS: usize = 120;
 /// The column that marks the rows must hold the marker, and a few characters after it.
 const SHORTEST_COLUMN: usize = 30;
 
+const NO_SUCH_ROW: &str = "404 0x80040217";
+
+/// The codes of a plug-in's refusal, which says nothing about Dataverse itself.
+const PLUG_IN_CODES: [&str; 2] = ["0x80040265", "0x80040224"];
+
 pub(super) struct Probe<'a> {
     dataverse: &'a Dataverse,
     identity: Pinned,
@@ -89,14 +94,11 @@ impl<'a> Probe<'a> {
         for (verb, operation) in [("create", self.create(id)), ("delete", self.delete(id))] {
             let cause = match self.send(operation).await {
                 Ok(reply) if reply.status == 204 => continue,
-                Ok(reply) => {
-                    if verb == "create" && reply.status < 500 {
-                        self.ids.clear();
-                    }
-                    format!("it answered {}", reply.summary())
+                Ok(reply) => format!("it answered {}", reply.summary()),
+                Err(Finding::Failed(cause) | Finding::Differs(cause) | Finding::Skipped(cause)) => {
+                    cause
                 }
-                Err(Finding::Failed(cause)) => cause,
-                Err(_) => String::new(),
+                Err(Finding::AsAssumed) => continue,
             };
             return Err(
                 format!("cannot {verb} a row in `{}`: {cause}", self.table.entity_set).into()
@@ -106,12 +108,18 @@ impl<'a> Probe<'a> {
         Ok(())
     }
 
-    /// Returns how many rows could not be deleted.
+    /// Returns how many rows may be left.
     pub(super) async fn clean_up(&self) -> usize {
+        // The marker also finds rows that the server has stored under ids of its own.
+        let marked = format!("startswith({},'{}')", self.text_column, self.marker);
+        let mut ids = self.find(&marked).await.unwrap_or_default();
+        ids.extend(&self.ids);
+        ids.sort_unstable();
+        ids.dedup();
         let mut left = 0;
-        for &id in &self.ids {
-            let reply = self.send(self.delete(id)).await;
-            left += usize::from(!reply.is_ok_and(|reply| matches!(reply.status, 204 | 404)));
+        for id in ids {
+            let is_gone = |reply: Reply| reply.status == 204 || reply.summary() == NO_SUCH_ROW;
+            left += usize::from(!self.send(self.delete(id)).await.is_ok_and(is_gone));
         }
         left
     }
@@ -168,8 +176,18 @@ impl<'a> Probe<'a> {
 
     /// The ids of the rows that meet a filter, in the server's order. A refusal is a difference.
     pub(super) async fn find(&self, filter: &str) -> Result<Vec<Uuid>, Finding> {
+        self.find_with(filter, "").await
+    }
+
+    /// The same, where `aliases` is the rest of the query string.
+    pub(super) async fn find_with(
+        &self,
+        filter: &str,
+        aliases: &str,
+    ) -> Result<Vec<Uuid>, Finding> {
         let (set, id, filter) = (&self.table.entity_set, &self.table.primary_id, escape(filter));
-        let path = format!("{set}?$select={id}&$orderby={id}&$top={MAX_ROWS}&$filter={filter}");
+        let path =
+            format!("{set}?$select={id}&$orderby={id}&$top={MAX_ROWS}&$filter={filter}{aliases}");
         let reply = self.send(Operation::new("GET", path, String::new())).await?;
         if reply.status == 400 {
             return Err(Finding::Differs(format!(
@@ -191,12 +209,18 @@ impl<'a> Probe<'a> {
     pub(super) async fn send(&self, operation: Operation) -> Result<Reply, Finding> {
         let failed = |error: BoxError| Finding::Failed(error.to_string());
         let reply = self.exchange(operation).await.map_err(failed)?;
-        match reply.status {
-            401 | 429 | 502.. => {
-                Err(Finding::Failed(format!("the server answered {}", reply.summary())))
-            }
-            _ => Ok(reply),
+        let statuses = reply.parts().into_iter().chain([reply.status]);
+        if let Some(status) =
+            statuses.into_iter().find(|status| matches!(status, 401 | 403 | 408 | 429 | 500..))
+        {
+            return Err(Finding::Failed(format!("the server answered {status}")));
         }
+        if PLUG_IN_CODES.iter().any(|code| reply.text.contains(code)) {
+            return Err(Finding::Failed(
+                "a plug-in refused a row; name another table with --table".into(),
+            ));
+        }
+        Ok(reply)
     }
 
     async fn exchange(
@@ -269,16 +293,9 @@ impl Reply {
     }
 
     /// The statuses inside the reply to a batch.
-    pub(super) fn parts(&self) -> Result<Vec<u16>, Finding> {
-        let statuses = self
-            .text
-            .lines()
-            .filter_map(|line| line.strip_prefix("HTTP/1.1 ")?.get(..3)?.parse().ok());
-        let statuses: Vec<_> = statuses.collect();
-        if statuses.contains(&429) {
-            return Err(Finding::Failed("an operation was throttled".into()));
-        }
-        Ok(statuses)
+    pub(super) fn parts(&self) -> Vec<u16> {
+        let status = |line: &str| line.strip_prefix("HTTP/1.1 ")?.get(..3)?.parse().ok();
+        self.text.lines().filter_map(status).collect()
     }
 
     /// The status and the error's code. The message is left out, since it can quote a row.

@@ -17,29 +17,35 @@ after-commit lets the request run, and loses only its answer
 
 Example: --fault 503,method=POST,after-commit,every=10";
 
+const METHODS: [&str; 5] = ["GET", "POST", "PATCH", "PUT", "DELETE"];
+
 pub(super) fn parse(text: &str) -> Result<Fault, String> {
     let mut items = text.split(',').map(|item| {
         let (name, value) = item.split_once('=').unwrap_or((item, ""));
         (name.trim(), value.trim())
     });
-    let mut fault = kind(items.next().unwrap_or_default())?;
-    let mut every = None;
+    let first = items.next().unwrap_or_default();
+    let has_response = !matches!(first.0, "slow" | "reset" | "hang" | "cut-off");
+    let (mut fault, mut every, mut times) = (kind(first)?, None, None);
     for (name, value) in items {
         let owned = value.to_owned();
         fault = match (name, value.is_empty()) {
-            ("method", false) => {
+            ("method", _) if METHODS.iter().any(|method| method.eq_ignore_ascii_case(value)) => {
                 fault.when(move |call| call.method.as_str().eq_ignore_ascii_case(&owned))
             }
-            ("path", false) => fault.when(move |call| call.uri.path().contains(&owned)),
+            ("path", false) => fault.when(move |call| call.uri.to_string().contains(&owned)),
             ("user", false) => fault.for_user(&value.to_uppercase()),
-            ("in-batch", true) => fault.in_batch(),
+            ("in-batch", true) if has_response => fault.in_batch(),
+            ("in-batch", true) => {
+                return Err(format!("`{}` can only strike a whole request", first.0));
+            }
             ("token", true) => fault.at_token_endpoint(),
             ("after-commit", true) => fault.after_commit(),
             ("always", true) => fault.always(),
-            ("times", _) => fault.times(number(name, value)?),
+            ("times", _) => fault.times(times.insert(number::<NonZeroUsize>(name, value)?).get()),
             ("every", _) => {
                 every = Some(number::<NonZeroUsize>(name, value)?);
-                fault.times(usize::MAX)
+                fault.times(times.map_or(usize::MAX, NonZeroUsize::get))
             }
             _ => return Err(format!("`{name}` is no option of a fault in that form; see --help")),
         };
@@ -69,5 +75,5 @@ fn kind((name, value): (&str, &str)) -> Result<Fault, String> {
 }
 
 fn number<T: FromStr>(name: &str, value: &str) -> Result<T, String> {
-    value.parse().map_err(|_| format!("`{name}` needs a whole number, as in {name}=5"))
+    value.parse().map_err(|_| format!("`{name}` needs a whole number above 0, as in {name}=5"))
 }

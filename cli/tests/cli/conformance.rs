@@ -107,6 +107,17 @@ async fn a_lost_answer_is_no_difference_and_leaves_no_row() {
 }
 
 #[tokio::test]
+async fn a_failure_of_the_server_is_neither_a_difference_nor_a_confirmation() {
+    let site = site().await;
+    site.emulator.inject(Fault::deadlock().in_batch().always());
+    let refusal = Fault::error(400, "0x80040265", "No.");
+    site.emulator.inject(refusal.when(|call| call.uri.path().ends_with("Multiple")).always());
+    let (ok, report) = check(&site, "--yes").await;
+    assert_eq!((ok, checks_that_are("failed", &report).len()), (false, 8), "{report}");
+    assert_eq!(checks_that_are("as_assumed", &report).len(), 6);
+}
+
+#[tokio::test]
 async fn a_user_who_cannot_delete_leaves_one_row_and_is_told() {
     let site = site().await;
     let refusal = Fault::error(403, "0x80040220", "Secret Ltd may not be deleted");

@@ -5,7 +5,9 @@ mod check;
 mod clients;
 mod conformance;
 mod emulate;
+mod export;
 mod proxy;
+#[expect(dead_code, reason = "the benchmarks use the rest")]
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -192,3 +192,19 @@ async fn large_bodies_stream_through_whole() {
     assert!(response.text().await.unwrap() == document(&proxy.url));
     assert!(site.emulator.calls().pop().unwrap().body == document(site.server.url()));
 }
+
+#[tokio::test]
+async fn a_read_with_a_maximum_age_is_answered_from_the_cache_until_its_table_is_written() {
+    let site = Site::start(Profile::sandbox(), 1).await;
+    let proxy = site.proxy("").await;
+    let rows = async |cache_control| {
+        let request = proxy.request("GET", "/api/data/v9.2/accounts");
+        let response = request.header("cache-control", cache_control).send().await.unwrap();
+        response.json::<serde_json::Value>().await.unwrap()["value"].as_array().unwrap().len()
+    };
+    assert_eq!(rows("max-age=600").await, 0);
+    site.emulator.add_rows("accounts", [json!({})]).unwrap();
+    assert_eq!((rows("max-age=600").await, rows("no-cache").await), (0, 1));
+    proxy.create().await;
+    assert_eq!(rows("max-age=600").await, 2);
+}

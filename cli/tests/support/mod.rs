@@ -1,6 +1,6 @@
 //! The real `dvtower`, with every address it knows pointing at an emulator on loopback.
 
-use dataverse_emulator::{AppUser, Emulator, Profile, Server};
+use dataverse_emulator::{AppUser, Cost, Emulator, Profile, Server};
 use std::{
     path::PathBuf,
     process::{ExitStatus, Stdio},
@@ -33,7 +33,33 @@ pub(crate) fn dvtower() -> Command {
     command
 }
 
+pub(crate) async fn signal(process: &Child, name: &str) {
+    let command = format!("kill -{name} {}", process.id().unwrap());
+    assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
+}
+
+/// The most memory that a process has had so far, on Linux. `None` once it has ended.
+pub(crate) fn peak_mib(process: &Child) -> Option<usize> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id()?)).ok()?;
+    let kib = status.split_once("VmHWM:")?.1.split_whitespace().next()?;
+    Some(kib.parse::<usize>().ok()?.div_ceil(1024))
+}
+
 impl Site {
+    /// It answers at once, and keeps no record of calls.
+    pub(crate) async fn without_limits() -> Self {
+        let unlimited = Profile {
+            requests: usize::MAX,
+            concurrent: usize::MAX,
+            window: Duration::from_secs(1),
+            ..Profile::sandbox()
+        };
+        let site = Self::start(unlimited, 2).await;
+        site.emulator.keep_calls(0);
+        site.emulator.set_cost(|_| Cost::millis(0));
+        site
+    }
+
     pub(crate) async fn start(profile: Profile, users: usize) -> Self {
         let emulator = Emulator::new(Profile { rtt: Duration::ZERO, ..profile });
         let users = ["a", "b"][..users].iter().map(|name| emulator.add_user(name)).collect();
@@ -85,8 +111,7 @@ impl Running {
     }
 
     pub(crate) async fn signal(&self, name: &str) {
-        let command = format!("kill -{name} {}", self.process.id().unwrap());
-        assert!(Command::new("sh").args(["-c", &command]).status().await.unwrap().success());
+        signal(&self.process, name).await;
     }
 
     pub(crate) async fn terminate(mut self) -> ExitStatus {

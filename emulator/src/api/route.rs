@@ -7,7 +7,7 @@ use super::{
     schema::Kind,
     store::Key,
     url::{Parameters, Segment, split_root, split_unquoted},
-    write::Message,
+    write::{Conditions, Message},
 };
 use crate::{Call, wire};
 use bytes::Bytes;
@@ -151,6 +151,9 @@ impl Database {
                 _ => Err(Refusal::method(method)),
             };
         };
+        if !method.is_safe() {
+            Conditions::of(request.call).get(&self.stores[row.set], &row.key)?;
+        }
         if let Some(column) = self.table(row.set).place(next.name) {
             return match self.table(row.set).fields[column].kind {
                 Kind::File | Kind::Image => self.serve_file(request, &row, column, rest),

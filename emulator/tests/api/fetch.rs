@@ -84,6 +84,13 @@ async fn bad_and_unemulated_queries_are_told_apart() {
         ("", &("<a>".repeat(1500) + &"</a>".repeat(1500)), (400, "0x80040201")),
         ("", "<attribute name='nothing'/>", (400, "0x80041103")),
         ("", &format!("<filter>{}</filter>", condition("eq", "one")), (400, "0x80040203")),
+        ("", &format!("{CONTACTS} link-type='in'>{CONTACTS}/></link-entity>"), (501, "0x0")),
+        ("", &format!("{CONTACTS} alias='c'/>{CONTACTS} alias='c'/>"), (400, "0x80040203")),
+        (
+            "aggregate='true'",
+            "<attribute name='name' alias='n' aggregate='sum'/>",
+            (400, "0x80040203"),
+        ),
         ("top='1' page='1'", "", (400, "0x80040203")),
         ("count='5001'", "", (400, "0x80040203")),
         ("datasource='retained'", "", (501, "0x0")),
@@ -109,7 +116,8 @@ async fn a_link_entity_joins_filters_and_sorts() {
         json!([answer.values("name"), answer.values("c.firstname")])
     };
     assert_eq!(rows("", "").await, json!([["A", "A", "B"], ["a1", "a2", "b1"]]));
-    assert_eq!(rows("link-type='exists'", "").await[0], json!(["A", "B"]));
+    let exists = format!("{CONTACTS} link-type='exists'/>");
+    assert_eq!(client.fetch("", "", &exists).await.names(), "AB");
     let childless =
         "<filter><condition entityname='c' attribute='contactid' operator='null'/></filter>";
     assert_eq!(rows("link-type='outer'", childless).await, json!([["C"], [null]]));

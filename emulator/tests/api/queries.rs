@@ -264,3 +264,17 @@ async fn a_query_costs_by_its_rows_its_columns_and_its_list() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn text_is_compared_without_accents() {
+    let client = Client::new();
+    client
+        .emulator
+        .add_rows("accounts", ["f", "É", "d"].map(|name| json!({ "name": name })))
+        .unwrap();
+    assert_eq!(client.get("accounts?$orderby=name").await.names(), "dÉf");
+    assert_eq!(
+        client.get("accounts?$filter=name eq 'e' and startswith(name,'e')").await.names(),
+        "É"
+    );
+}

@@ -123,3 +123,26 @@ async fn a_deletion_cascades_or_unlinks_as_each_relationship_says() {
     assert_eq!(client.column("tasks", "subject"), json!(["kept"]));
     assert!(client.emulator.rows("annotations").is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn rows_that_exist_are_linked_and_follow_their_parents_owner() {
+    let client = Client::with_families().await;
+    let account = format!("accounts({})", client.id_of("accounts", "name eq 'C'").await);
+    let contact = json!({
+        "contactid": ID,
+        "parentcustomerid_account": {"@odata.id": account},
+        "parentcustomerid_contact@odata.bind": null,
+    });
+    assert_eq!(client.post("contacts", contact).await.status, 204);
+    let team = client.id_of("teams", "isdefault").await;
+    let assign = json!({"ownerid@odata.bind": format!("teams({team})")});
+    client.send(&format!("PATCH {account}"), &[], assign).await;
+    let owned = client.get(&format!("contacts?$filter=_owningteam_value eq {team}")).await;
+    assert_eq!(
+        (owned.values("contactid"), client.emulator.rows("accounts").len()),
+        (json!([ID]), 3)
+    );
+
+    let unlink = format!("DELETE contacts({ID})/parentcustomerid_account/$ref");
+    assert_eq!(client.send(&unlink, &[("if-match", "W/\"1\"")], "").await.status, 412);
+}

@@ -2,7 +2,9 @@ mod elastic;
 mod keys;
 mod metadata;
 mod queries;
+mod related;
 mod replies;
+mod scans;
 mod scope;
 
 use crate::support::*;

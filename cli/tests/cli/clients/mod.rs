@@ -1,17 +1,23 @@
 //! Other people's clients, unmodified.
 
-use crate::{run, support::*};
+use crate::{export, run, support::*};
 use dataverse_emulator::Profile;
 use std::{collections::BTreeSet, env, path::Path, time::Duration};
 use tokio::process::Command;
 
-/// Runs a script of this folder, which trusts `certificate` and uses no HTTP proxy.
-async fn script(name: &str, url: &str, token: &str, certificate: &Path) -> (bool, String) {
+/// The command that runs a script of this folder.
+fn command_for(name: &str) -> Command {
     let mut command = match name.ends_with(".py") {
         true => Command::new(env::var_os("PYTHON").unwrap_or("python3".into())),
         false => Command::new("node"),
     };
     command.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cli/clients").join(name));
+    command
+}
+
+/// Runs a script, which trusts `certificate` and uses no HTTP proxy.
+async fn script(name: &str, url: &str, token: &str, certificate: &Path) -> (bool, String) {
+    let mut command = command_for(name);
     for variable in ["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"] {
         command.env_remove(variable);
     }
@@ -61,4 +67,18 @@ async fn microsofts_python_sdk_gets_through_throttling_only_with_the_proxy() {
     let names: BTreeSet<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
     assert_eq!((rows.len(), names.len(), text.trim()), (44, 44, "44 accounts"));
     assert!(site.emulator.usage().refused >= 2);
+}
+
+#[tokio::test]
+#[ignore = "needs pyarrow and openpyxl in the Python that PYTHON names"]
+async fn pyarrow_and_openpyxl_read_an_export_with_its_types() {
+    let site = export::site_with_every_type().await;
+    site.export("sample --out a.parquet").await;
+    site.export("sample --out a.xlsx").await;
+    let mut empty = site.command("export sample --out a-empty.parquet");
+    assert!(run(empty.args(["--filter", "n eq 1"])).await.0);
+
+    let texts = serde_json::to_string(&export::TEXTS).unwrap();
+    let (ok, text) = run(command_for("read_export.py").arg(site.path("a")).arg(texts)).await;
+    assert!(ok, "{text}");
 }

@@ -8,7 +8,7 @@ use crate::{
     api::{
         Answer, Database, NAMESPACE, Refusal,
         request::Request,
-        schema::standard,
+        schema::{Lacks, standard},
         url::{Segment, unquote},
     },
     wire,
@@ -80,6 +80,7 @@ impl Database {
             (Related::Many(items), Some(key)) => (items, key),
             (Related::One(_), Some(_)) => return Err(Refusal::syntax()),
         };
+        let is_partial = matches!(items.first(), Some(Item::Attribute(table, _)) if table.lacks == Lacks::ColumnsAndRelationships);
         let mut items = items.into_iter();
         let item = match Uuid::try_parse(request.parameters.resolve(key)) {
             Ok(id) => items.find(|item| item.id().1 == id),
@@ -95,7 +96,7 @@ impl Database {
                 let item = items.find(is_named);
                 let is_gap = match segment.name {
                     "EntityDefinitions" => standard::is_absent_table(&name),
-                    other => other == "RelationshipDefinitions",
+                    other => is_partial || other == "RelationshipDefinitions",
                 };
                 if item.is_none() && is_gap {
                     return Err(Refusal::not_emulated(format_args!("the definition of '{name}'")));

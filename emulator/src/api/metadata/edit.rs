@@ -49,7 +49,11 @@ impl Database {
                 (table, None)
             }
             (&Method::PUT, Some(mut table), []) => {
-                relabel(&mut table, &body()?);
+                let body = body()?;
+                if body["EntitySetName"].as_str().is_some_and(|name| name != table.entity_set) {
+                    return Err(Refusal::not_emulated("renaming an entity set"));
+                }
+                relabel(&mut table, &body);
                 (table, None)
             }
             (&Method::POST, Some(mut table), ["Attributes"]) => {
@@ -203,6 +207,9 @@ fn add_column(table: &mut Table, json: &Value) -> Result<String, Refusal> {
         ..Field::new(&schema_name.to_lowercase(), kind)
     };
     let column = table.declare(if kind == Kind::File { field.read_only() } else { field });
+    if kind == Kind::Money {
+        table.add_currency_columns(column);
+    }
     if json["IsPrimaryName"] == true {
         table.primary_name = Some(column);
     }

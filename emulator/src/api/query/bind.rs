@@ -119,6 +119,9 @@ impl<'a> Binder<'a> {
                 "comparing '{name}'; use its '_value'"
             )));
         }
+        if table.place(name).is_none() && table.place(right).is_some() && literal(name).is_ok() {
+            return Err(Refusal::not_emulated("a value on the left of a comparison"));
+        }
         let conditions = self.column(name)?;
         if let Some(other) = self.own_path(right).and_then(|name| table.place(name)) {
             return conditions.compare_column(operator, other);

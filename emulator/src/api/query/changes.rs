@@ -71,7 +71,11 @@ impl Database {
             .get("$deltatoken")
             .map(|text| Token::parse(text).ok_or_else(Refusal::syntax));
         let since = since.transpose()?;
-        if since.is_some_and(|since| current.made - since.made > CHANGE_TOKEN_LIFETIME) {
+        // A later version than the table's own is from an earlier run of the emulator.
+        let is_void = |since: Token| {
+            current.made - since.made > CHANGE_TOKEN_LIFETIME || since.version > current.version
+        };
+        if since.is_some_and(is_void) {
             return Err(Refusal::expired_token());
         }
         let Progress { start, last } = match parameters.get("$skiptoken") {

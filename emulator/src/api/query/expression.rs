@@ -83,6 +83,11 @@ impl<'a> Parser<'a, '_> {
     }
 
     fn comparison(&mut self, left: &'a str) -> Result<Expression<'a>, Refusal> {
+        // A yes-or-no column can stand alone.
+        if matches!(self.peek().0, "" | ")" | "and" | "or") {
+            let is_true = Expression::Compare(self.aliases.resolve(left), Operator::Eq, "true");
+            return Ok(Expression::All(vec![is_true]));
+        }
         let operator = Operator::named(self.next()).ok_or_else(Refusal::syntax)?;
         let right = self.next();
         Ok(Expression::Compare(self.aliases.resolve(left), operator, self.aliases.resolve(right)))

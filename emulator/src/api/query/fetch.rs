@@ -9,7 +9,7 @@ use super::{
     xml::Element,
 };
 use crate::api::{Database, Refusal, request::Request, schema::Kind};
-use std::str::FromStr;
+use std::{collections::HashSet, str::FromStr};
 
 const MOST_JOINS: usize = 15;
 
@@ -86,8 +86,24 @@ impl Fetch {
             Reader { database, request, root, aliases: Vec::new(), orders_by_label, fetch };
         let mut entities = vec![(None, entity)];
         reader.joins(entity, None, &mut entities)?;
+        for (join, entity) in &entities {
+            reader.entity(entity, *join)?;
+        }
+        // Last, since an order may name the alias of any entity's attribute.
         for (join, entity) in entities {
-            reader.entity(entity, join)?;
+            for order in entity.children.iter().filter(|child| child.name == "order") {
+                reader.order(order, join)?;
+            }
+        }
+        let mut names = HashSet::new();
+        let outputs = reader.fetch.outputs.iter().map(|output| &output.name);
+        if let Some(name) =
+            reader.aliases.iter().find(|alias| !names.insert(*alias)).or_else(|| {
+                names.clear();
+                outputs.into_iter().find(|name| !names.insert(*name))
+            })
+        {
+            return Err(Refusal::invalid_argument(format_args!("'{name}' is not a unique alias.")));
         }
         reader.fetch.selection.finish_order(database.table(root));
         Ok(reader.fetch)
@@ -149,7 +165,14 @@ impl Reader<'_> {
             let kind = match link.attribute("link-type").unwrap_or("inner") {
                 "inner" => JoinKind::Inner,
                 "outer" => JoinKind::Outer,
-                "exists" | "in" | "matchfirstrowusingcrossapply" => JoinKind::First,
+                "exists" | "in" if link.children.iter().all(|child| child.name == "filter") => {
+                    JoinKind::First
+                }
+                kind @ ("exists" | "in") => {
+                    return Err(Refusal::not_emulated(format_args!(
+                        "anything but filters in a link of type '{kind}'"
+                    )));
+                }
                 other => {
                     return Err(Refusal::not_emulated(format_args!("the link-type '{other}'")));
                 }
@@ -184,17 +207,20 @@ impl Reader<'_> {
                 }
                 "attribute" => plain.push(self.source(join, required(child, "name")?)?.column),
                 "filter" => filters.push(self.filter(child, join)?),
-                "link-entity" | "order" => {}
+                "link-entity" | "order" | "no-attrs" => {}
                 _ => return Err(unexpected(child)),
             }
         }
-        let names_none = entity.children.iter().all(|child| child.name != "attribute");
+        let names_none =
+            entity.children.iter().all(|child| !["attribute", "no-attrs"].contains(&&*child.name));
         let is_whole_row = join.is_none() && !self.fetch.is_aggregate;
         let columns = if wants_all || is_whole_row && names_none {
             shown_columns(self.database, self.set(join), None)
         } else if is_whole_row && !self.fetch.is_distinct {
             shown_columns(self.database, self.root, Some(plain))
         } else {
+            plain.sort_unstable();
+            plain.dedup();
             plain
         };
         for column in columns {
@@ -208,9 +234,6 @@ impl Reader<'_> {
                 source: Source { join, column },
                 function: None,
             });
-        }
-        for order in entity.children.iter().filter(|child| child.name == "order") {
-            self.order(order, join)?;
         }
         let filter = Filter::All(filters).within_limit()?;
         match join {
@@ -230,25 +253,30 @@ impl Reader<'_> {
                 "In an aggregate, and only there, each attribute is grouped by or aggregated.",
             ));
         }
-        Ok(Output {
-            name: required(attribute, "alias")?.to_owned(),
-            source,
-            function: function.transpose()?,
-        })
+        let function = function.transpose()?;
+        let kind = self.database.table(self.set(join)).fields[source.column].kind;
+        if matches!(function, Some(Function::Sum | Function::Average)) && !kind.is_number() {
+            return Err(Refusal::invalid_argument("Only numbers have a sum or an average."));
+        }
+        Ok(Output { name: required(attribute, "alias")?.to_owned(), source, function })
     }
 
     fn order(&mut self, element: &Element, join: Option<usize>) -> Result<(), Refusal> {
         let is_descending = flag(element, "descending")?;
-        if self.fetch.is_aggregate {
+        let by = if self.fetch.is_aggregate || element.attribute("alias").is_some() {
             let alias = required(element, "alias")?;
             let place = self.fetch.outputs.iter().position(|output| output.name == alias);
-            let place = place
-                .ok_or_else(|| Refusal::not_emulated("an order by an alias of another entity"))?;
-            self.fetch.output_order.push(Order { is_descending, ..Order::by(place) });
-            return Ok(());
-        }
-        let by =
-            self.source(self.named_join(element)?.or(join), required(element, "attribute")?)?;
+            let place = place.ok_or_else(|| {
+                Refusal::invalid_argument(format_args!("No attribute has the alias '{alias}'."))
+            })?;
+            if self.fetch.is_aggregate {
+                self.fetch.output_order.push(Order { is_descending, ..Order::by(place) });
+                return Ok(());
+            }
+            self.fetch.outputs[place].source
+        } else {
+            self.source(self.named_join(element)?.or(join), required(element, "attribute")?)?
+        };
         let kind = self.database.table(self.set(by.join)).fields[by.column].kind;
         let is_choice = matches!(kind, Kind::Picklist | Kind::State | Kind::Status);
         let is_by_label = kind.is_lookup() || is_choice && self.orders_by_label;
@@ -292,7 +320,8 @@ impl Reader<'_> {
             column,
         };
         let name = required(element, "operator")?;
-        let value = || required(element, "value");
+        let listed = || element.children.iter().map(|value| value.text.as_str());
+        let value = || required(element, "value").or_else(|missing| listed().next().ok_or(missing));
         if let Some(operator) = Operator::named(if name == "neq" { "ne" } else { name }) {
             return match element.attribute("valueof") {
                 Some(other) if other.contains('.') => {
@@ -309,8 +338,12 @@ impl Reader<'_> {
             "begins-with" | "begin-with" => on.like(&format!("{}%", value()?))?,
             "ends-with" | "end-with" => on.like(&format!("%{}", value()?))?,
             _ => {
-                let listed = element.children.iter().map(|value| value.text.as_str());
-                let values: Vec<_> = value().into_iter().chain(listed).map(str::to_owned).collect();
+                let values: Vec<_> = element
+                    .attribute("value")
+                    .into_iter()
+                    .chain(listed())
+                    .map(str::to_owned)
+                    .collect();
                 return on.named(name, &values);
             }
         };
@@ -323,6 +356,9 @@ impl Reader<'_> {
         let is_table = |join: &Join| self.database.table(join.set).logical_name == name;
         let place = self.aliases.iter().position(|alias| alias == name);
         let place = place.or_else(|| self.fetch.selection.joins.iter().position(is_table));
+        if place.is_none() && self.database.table(self.root).logical_name == name {
+            return Ok(None);
+        }
         place.map(Some).ok_or_else(|| {
             Refusal::invalid_argument(format_args!("No link-entity is named '{name}'."))
         })

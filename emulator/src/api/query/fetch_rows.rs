@@ -4,7 +4,6 @@ use super::{
     aggregate::Group,
     cookie,
     fetch::{Fetch, Output},
-    read::note_page_size,
     render::{QueryWork, Renderer},
     selection::{Hit, LARGEST_PAGE, Page, Scope, largest_page},
 };
@@ -61,6 +60,9 @@ impl Database {
         {
             return Err(Refusal::not_emulated(format_args!("'{option}' beside FetchXML")));
         }
+        if request.tracks_changes() {
+            return Err(Refusal::not_emulated("change tracking with FetchXML"));
+        }
         let mut fetch = Fetch::parse(self, request, self.set(&table.entity_set)?, xml)?;
         fetch.resume(table)?;
         let Rows { groups, has_more, cookie } = fetch.page(scope)?;
@@ -74,7 +76,7 @@ impl Database {
             fetch.selection.filter.listed(),
         );
         let renderer = Renderer::new(self, request);
-        let mut response = renderer.page(&table.entity_set, work, total, |json| {
+        let response = renderer.page(&table.entity_set, work, total, |json| {
             if let Some(total) = total {
                 json.key("@odata.count").value(total.min(LARGEST_PAGE));
             }
@@ -93,7 +95,6 @@ impl Database {
                 }
             });
         });
-        note_page_size(&mut response, request, LARGEST_PAGE);
         Ok(response)
     }
 }
@@ -104,13 +105,13 @@ impl Fetch {
         self.is_aggregate || self.is_distinct
     }
 
-    /// A cookie holds only columns of the root's rows.
-    fn has_cookies(&self) -> bool {
+    /// A cookie holds only columns of the root's rows. Other queries go by the page's number.
+    fn goes_by_cookie(&self) -> bool {
         !self.is_reduced() && self.selection.order.iter().all(|term| term.by.join.is_none())
     }
 
     fn resume(&mut self, table: &Table) -> Result<(), Refusal> {
-        if let Some(xml) = self.cookie.as_ref().filter(|_| self.has_cookies()) {
+        if let Some(xml) = self.cookie.as_ref().filter(|_| self.goes_by_cookie()) {
             let (page, last) =
                 cookie::read(xml, &self.selection, table).ok_or_else(Refusal::invalid_xml)?;
             // A cookie only leads to the page right after its own.
@@ -135,15 +136,13 @@ impl Fetch {
             let mut groups: Vec<_> = self.reduced(scope)?.into_iter().skip(skipped).collect();
             let has_more = groups.len() > size;
             groups.truncate(size);
-            Rows { groups, has_more, cookie: None }
+            let cookie =
+                has_more.then(|| cookie::write(&self.selection, &scope.store.table, &[], &[]));
+            Rows { groups, has_more, cookie }
         } else {
             let Page { hits, cookie, .. } = self.selection.page(scope, Some(size));
             let groups = hits.into_iter().map(|hit| self.group_of(hit)).collect();
-            Rows {
-                groups,
-                has_more: cookie.is_some(),
-                cookie: cookie.filter(|_| self.has_cookies()),
-            }
+            Rows { groups, has_more: cookie.is_some(), cookie }
         };
         if self.top.is_some() {
             (rows.has_more, rows.cookie) = (false, None);

@@ -1,5 +1,6 @@
 //! SQL's `LIKE`, whose wildcards Dataverse also honours in OData's string functions.
 
+use crate::api::value::fold;
 use std::ops::RangeInclusive;
 
 pub(super) struct Pattern(Vec<Piece>);
@@ -15,7 +16,7 @@ enum Piece {
 
 impl Pattern {
     pub(super) fn new(pattern: &str) -> Self {
-        let pattern = pattern.to_lowercase();
+        let pattern: String = fold(pattern).collect();
         let (mut characters, mut pieces) = (pattern.chars(), Vec::new());
         while let Some(character) = characters.next() {
             pieces.push(match character {
@@ -30,7 +31,7 @@ impl Pattern {
 
     /// Backtracks only to the latest `%`, so no pattern takes exponential time.
     pub(super) fn matches(&self, text: &str) -> bool {
-        let text: Vec<char> = text.to_lowercase().chars().collect();
+        let text: Vec<char> = fold(text).collect();
         let (mut piece, mut at, mut retry) = (0, 0, None);
         while let Some(character) = text.get(at) {
             (piece, at) = match (self.0.get(piece), retry) {

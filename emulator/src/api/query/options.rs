@@ -159,6 +159,9 @@ impl Reader<'_> {
         let name = reference.unwrap_or(name).trim();
         let unknown = || Refusal::no_column(self.database.table(set), name);
         let options = Parameters::nested(arguments.unwrap_or_default())?;
+        if options.get("$count").is_some() {
+            return Err(Refusal::not_emulated("'$count' inside '$expand'"));
+        }
         let is_limited = options.get("$top").or(options.get("$orderby")).is_some();
         self.is_limited |= is_limited;
         self.is_nested |= options.get("$expand").is_some();

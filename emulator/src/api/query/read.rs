@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     api::{
-        Answer, Database,
+        Answer, Database, Refusal,
         json::Json,
         navigation::Collection,
         preference,
@@ -55,6 +55,9 @@ impl Database {
 
     pub(in crate::api) fn count(&self, request: &Request<'_>, rows: Collection) -> Answer {
         request.require(Method::GET)?;
+        if self.fetch_xml_of(request)?.is_some() {
+            return Err(Refusal::not_emulated("'/$count' of FetchXML"));
+        }
         let (query, lagging) =
             (Query::parse(self, request, rows.set)?, self.lagging(request, rows.set));
         let count = query.selection.count(self.scope(rows, lagging.as_ref())).min(LARGEST_PAGE);

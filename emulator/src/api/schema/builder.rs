@@ -213,6 +213,27 @@ impl Table {
         self
     }
 
+    /// Adds what comes with an amount: its twin in the base currency, the currency and the rate.
+    pub(in crate::api) fn add_currency_columns(&mut self, amount: usize) {
+        let base = format!("{}_base", self.fields[amount].logical_name);
+        self.declare(Field { precision: Some(4), ..Field::new(&base, Kind::Money).read_only() });
+        self.declare(Field {
+            precision: Some(12),
+            ..Field::new("exchangerate", Kind::Decimal).read_only()
+        });
+        if self.attribute_place("transactioncurrencyid").is_none() {
+            let (column, name) =
+                ("transactioncurrencyid", format!("TransactionCurrency_{}", self.logical_name));
+            self.relate(
+                Field::new(column, Kind::Lookup),
+                column,
+                "transactioncurrency",
+                &name,
+                OnDelete::Restrict,
+            );
+        }
+    }
+
     /// Adds a lookup that only the server sets.
     fn system_lookup(&mut self, column: &str, target: &str) {
         let name = format!("lk_{}_{column}", self.logical_name);

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 use std::{cmp::Ordering, collections::BTreeSet, fmt, sync::Arc};
 use time::{OffsetDateTime, UtcDateTime, UtcOffset, format_description::well_known::Rfc3339};
+use unicode_normalization::UnicodeNormalization;
 use uuid::Uuid;
 
 /// What every image reads back as, unless its full size is asked for.
@@ -190,7 +191,13 @@ fn parse_time(text: &str, behavior: Behavior) -> Option<Cell> {
     time.checked_to_utc().map(Cell::Time)
 }
 
-/// SQL Server's collation ignores case and trailing spaces.
+/// The collation of an English environment ignores case, accents and trailing spaces.
 fn collate(text: &str) -> impl Iterator<Item = char> {
-    text.trim_end_matches(' ').chars().flat_map(char::to_lowercase)
+    fold(text.trim_end_matches(' '))
+}
+
+/// The text in lower case and without accents.
+pub(crate) fn fold(text: &str) -> impl Iterator<Item = char> {
+    let accents = '\u{300}'..='\u{36f}';
+    text.nfd().filter(move |character| !accents.contains(character)).flat_map(char::to_lowercase)
 }

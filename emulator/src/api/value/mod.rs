@@ -5,6 +5,6 @@ mod decimal;
 mod formatted;
 mod id;
 
-pub(super) use cell::{Cell, File, THUMBNAIL};
+pub(super) use cell::{Cell, File, THUMBNAIL, fold};
 pub(super) use decimal::Decimal;
 pub(super) use id::{IdOrder, IdSequence};

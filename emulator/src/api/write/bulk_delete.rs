@@ -22,6 +22,9 @@ impl Database {
         let queries = body["QuerySet"].as_array().filter(|_| is_complete).ok_or_else(|| {
             Refusal::payload("'JobName', 'StartDateTime' and 'QuerySet' are required.")
         })?;
+        if body["RecurrencePattern"].as_str().is_some_and(|pattern| !pattern.is_empty()) {
+            return Err(Refusal::not_emulated("a BulkDelete that recurs"));
+        }
         let lists =
             queries.iter().map(|query| self.listed(query)).collect::<Result<Vec<_>, _>>()?;
         for (set, ids) in lists {

@@ -42,7 +42,7 @@ impl Database {
     }
 
     /// The rows that the deletion of this one bears on.
-    fn dependents(&self, set: usize, id: Uuid) -> Vec<(Link, OnDelete, RowId)> {
+    pub(super) fn dependents(&self, set: usize, id: Uuid) -> Vec<(Link, OnDelete, RowId)> {
         let links =
             self.links_to(set).filter(|(_, lookup)| lookup.on_delete != OnDelete::NoCascade);
         let dependents = links.flat_map(|(link, lookup)| {

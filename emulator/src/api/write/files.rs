@@ -107,8 +107,8 @@ impl Database {
             return Err(Refusal::not_emulated("chunks that come out of order"));
         }
         // A chunk may be sent again.
-        upload.content.truncate(range.start);
-        upload.content.extend_from_slice(chunk);
+        let resent = range.start..range.end.min(upload.content.len());
+        upload.content.splice(resent, chunk.iter().copied());
         if range.end < total {
             return Ok(wire::empty(StatusCode::PARTIAL_CONTENT));
         }

@@ -12,4 +12,4 @@ mod save;
 mod system_columns;
 
 pub(crate) use bulk::count_targets;
-pub(super) use {bulk::Message, files::Upload, system_columns::SystemColumns};
+pub(super) use {bulk::Message, files::Upload, save::Conditions, system_columns::SystemColumns};

@@ -39,6 +39,13 @@ impl Draft {
     pub(super) fn of(column: usize, cell: Cell) -> Self {
         Self { values: Values::from_iter([(column, cell)]), related: Vec::new() }
     }
+
+    /// A polymorphic lookup has several navigation properties, and null in one does not undo another.
+    fn set_lookup(&mut self, column: usize, cell: Cell) {
+        if !(cell.is_null() && self.values.has(column)) {
+            self.values.set(column, cell);
+        }
+    }
 }
 
 pub(crate) fn parse<'a, T: Deserialize<'a>>(call: &'a Call) -> Result<T, Refusal> {
@@ -66,6 +73,15 @@ pub(super) fn cell(json: &RawValue, field: &Field) -> Result<Cell, Refusal> {
             Refusal::payload(format_args!("Cannot convert the value of '{name}' to {kind:?}."))
         }),
     }
+}
+
+/// The URL of a nested row that only names one which exists.
+fn reference(object: &Object<'_>) -> Result<Option<String>, Refusal> {
+    let url = text(object, "@odata.id")?;
+    if url.is_some() && object.keys().any(|name| !name.starts_with('@')) {
+        return Err(Refusal::not_emulated("changing a related row that exists"));
+    }
+    Ok(url)
 }
 
 fn undeclared(name: &str) -> Refusal {
@@ -102,6 +118,11 @@ impl Database {
             return Err(Refusal::payload("The depth limit for nested entries was reached."));
         }
         let (table, mut draft) = (self.table(set), Draft::default());
+        let kind = text(object, "@odata.type")?;
+        if let Some(kind) = kind.filter(|kind| kind.rsplit('.').next() != Some(&table.logical_name))
+        {
+            return Err(Refusal::payload(format_args!("'{kind}' is not the type of this table.")));
+        }
         for (name, json) in object {
             if let Some(navigation) = name.strip_suffix("@odata.bind") {
                 self.decode_binding(context, set, navigation, json, &mut draft)?;
@@ -128,7 +149,10 @@ impl Database {
                     draft.values.set(column, cell(json, &table.fields[column])?);
                 }
                 Some(Navigation::ToParent(link)) => match read(name, json, "an object")? {
-                    None => draft.values.set(link.column, Cell::Null),
+                    None => draft.set_lookup(link.column, Cell::Null),
+                    Some(parent) if let Some(url) = reference(&parent)? => {
+                        draft.set_lookup(link.column, self.pointer_to(context, link, &url)?);
+                    }
                     Some(parent) => {
                         let parent = nested(link.parent_set()?, parent)?;
                         draft.related.push((link, Related::NewParent(parent)));
@@ -136,12 +160,26 @@ impl Database {
                 },
                 Some(Navigation::ToChildren(link)) => {
                     for child in read::<Vec<_>>(name, json, "a list of objects")? {
-                        draft.related.push((link, Related::NewChild(nested(link.child, child)?)));
+                        let child = match reference(&child)? {
+                            Some(url) => self.existing_child(context, link, &url)?,
+                            None => Related::NewChild(nested(link.child, child)?),
+                        };
+                        draft.related.push((link, child));
                     }
                 }
             }
         }
         Ok(draft)
+    }
+
+    fn existing_child(
+        &self,
+        context: &Context<'_>,
+        link: Link,
+        url: &str,
+    ) -> Result<Related, Refusal> {
+        let key = self.key_in(context, url, link.child)?;
+        Ok(Related::Child(self.stores[link.child].get(&key)?.id()))
     }
 
     fn decode_binding(
@@ -158,13 +196,11 @@ impl Database {
                     Some(url) => self.pointer_to(context, link, &url)?,
                     None => Cell::Null,
                 };
-                draft.values.set(link.column, cell);
+                draft.set_lookup(link.column, cell);
             }
             Navigation::ToChildren(link) => {
                 for url in read::<Vec<String>>(name, json, "a list of strings")? {
-                    let key = self.key_in(context, &url, link.child)?;
-                    let child = self.stores[link.child].get(&key)?.id();
-                    draft.related.push((link, Related::Child(child)));
+                    draft.related.push((link, self.existing_child(context, link, &url)?));
                 }
             }
         }

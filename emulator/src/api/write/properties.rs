@@ -38,7 +38,6 @@ impl Database {
             _ => return Err(request.unemulated_path()),
         };
         let draft = Draft::of(column, payload::cell(json, &self.table(row.set).fields[column])?);
-        Conditions::of(request.call).get(&self.stores[row.set], &row.key)?;
         self.upsert(&request.context, row.set, &row.key, draft, Conditions::UPDATE_ONLY)?;
         Ok(wire::empty(StatusCode::NO_CONTENT))
     }

@@ -7,7 +7,7 @@ use crate::{
         Database, Refusal, Table,
         navigation::Link,
         request::Context,
-        schema::{Field, Kind, PRIMARY_ID, RequiredLevel},
+        schema::{Field, Kind, OnDelete, PRIMARY_ID, RequiredLevel},
         store::{Key, RowId, RowRef, Store, Values},
         value::Cell,
     },
@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 /// The `If-Match` and `If-None-Match` of a write.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Conditions<'a> {
+pub(crate) struct Conditions<'a> {
     if_match: Option<&'a str>,
     create_only: bool,
 }
@@ -25,7 +25,7 @@ impl<'a> Conditions<'a> {
     pub(super) const UPDATE_ONLY: Self = Self { if_match: Some("*"), create_only: false };
 
     /// The `If-None-Match: null` that Microsoft tells clients to send is no condition.
-    pub(super) fn of(call: &'a Call) -> Self {
+    pub(crate) fn of(call: &'a Call) -> Self {
         Self {
             if_match: call.header("if-match"),
             create_only: call.header("if-none-match") == Some("*"),
@@ -49,7 +49,7 @@ impl<'a> Conditions<'a> {
     }
 
     /// The same, for a row that must exist.
-    pub(super) fn get<'s>(self, store: &'s Store, key: &Key) -> Result<RowRef<'s>, Refusal> {
+    pub(crate) fn get<'s>(self, store: &'s Store, key: &Key) -> Result<RowRef<'s>, Refusal> {
         self.find(store, key)?.ok_or_else(|| Refusal::no_row(&store.table, key))
     }
 }
@@ -210,8 +210,38 @@ impl Database {
         changes: Values,
     ) -> Result<(), Refusal> {
         let changes = accept(self.table(set), changes)?;
+        let owner = self.stores[set].system.owner.and_then(|column| changes.given(column)).cloned();
         let values = self.complete_changed_row(context, set, old, changes)?;
-        self.stores[set].put(id, values, context.now)
+        self.stores[set].put(id, values, context.now)?;
+        owner.map_or(Ok(()), |owner| self.assign_children(context, set, id.id, &owner))
+    }
+
+    /// The rows that would be deleted along with a row also follow it to a new owner.
+    fn assign_children(
+        &mut self,
+        context: &Context<'_>,
+        set: usize,
+        id: Uuid,
+        owner: &Cell,
+    ) -> Result<(), Refusal> {
+        let mut parents = vec![(set, id)];
+        while let Some((set, id)) = parents.pop() {
+            for (Link { child: set, .. }, on_delete, child) in self.dependents(set, id) {
+                let (store, key) = (&self.stores[set], Key::Id(child.clone()));
+                let Some(column) = store.system.owner.filter(|_| on_delete == OnDelete::Cascade)
+                else {
+                    continue;
+                };
+                let old = store.get(&key)?.values().clone();
+                if old.get(column).guid() != owner.guid() {
+                    let changes = Values::from_iter([(column, owner.clone())]);
+                    let values = self.complete_changed_row(context, set, old, changes)?;
+                    self.stores[set].put(&child, values, context.now)?;
+                    parents.push((set, child.id));
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -17,7 +17,7 @@ pub(crate) struct SystemColumns {
     modified: Stamp,
     overridden_creation: Option<usize>,
     version: Option<usize>,
-    owner: Option<usize>,
+    pub(super) owner: Option<usize>,
     /// `owninguser` and `owningteam`, each with the table of such an owner.
     owning: [(Option<usize>, &'static str); 2],
     business_units: [Option<usize>; 2],

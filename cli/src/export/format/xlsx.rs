@@ -1,0 +1,99 @@
+//! An Excel workbook of one sheet. A value that Excel would change is written as text.
+
+use super::{BUFFER_BYTES, Cell, Writer};
+use crate::export::columns::{Field, Kind};
+use rust_xlsxwriter::{ExcelDateTime, Format, Workbook, Worksheet, XlsxError};
+use std::{
+    fs::File,
+    io::{BufWriter, Write},
+};
+use tower::BoxError;
+
+/// Excel keeps no more digits of a number. So many come back from a float exactly as they went in.
+const DIGITS: usize = 15;
+
+const LONGEST_SHEET_NAME: usize = 31;
+
+pub(super) struct Xlsx<'a> {
+    fields: &'a [Field],
+    file: File,
+    workbook: Workbook,
+    sheet: Worksheet,
+    last_row: u32,
+    date_format: Format,
+    time_format: Format,
+}
+
+impl<'a> Xlsx<'a> {
+    pub(super) fn new(table: &str, fields: &'a [Field], file: File) -> Result<Self, XlsxError> {
+        let mut workbook = Workbook::new();
+        let mut sheet = workbook.new_worksheet_with_constant_memory()?;
+        sheet.set_name(table.chars().take(LONGEST_SHEET_NAME).collect::<String>())?;
+        sheet.set_freeze_panes(1, 0)?;
+        let bold = Format::new().set_bold();
+        for (column, field) in (0..).zip(fields) {
+            // A date in a column that is too narrow shows as ####.
+            sheet.set_column_width(column, 20)?;
+            sheet.write_string_with_format(0, column, &field.name, &bold)?;
+        }
+        let [date_format, time_format] =
+            ["yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss"].map(|text| Format::new().set_num_format(text));
+        Ok(Self { fields, file, workbook, sheet, last_row: 0, date_format, time_format })
+    }
+
+    fn write_cell(&mut self, column: u16, kind: Kind, cell: &Cell<'_>) -> Result<(), XlsxError> {
+        let (sheet, row, text) = (&mut self.sheet, self.last_row, cell.as_str());
+        let time_format = match kind {
+            Kind::Date => Some(&self.date_format),
+            Kind::Instant | Kind::ClockTime => Some(&self.time_format),
+            _ => None,
+        };
+        match cell {
+            Cell::Null => return Ok(()),
+            Cell::Boolean(value) => sheet.write_boolean(row, column, *value),
+            Cell::Number(_) if let Some(number) = exact_number(text, kind) => {
+                sheet.write_number(row, column, number)
+            }
+            // Excel's calendar starts in 1900, and Dataverse's in 1753.
+            _ if let Some(format) = time_format
+                && let Ok(time) = ExcelDateTime::parse_from_str(text) =>
+            {
+                sheet.write_datetime_with_format(row, column, time, format)
+            }
+            _ => sheet.write_string(row, column, text),
+        }?;
+        Ok(())
+    }
+}
+
+fn exact_number(text: &str, kind: Kind) -> Option<f64> {
+    let significant = text.trim_matches(['-', '0', '.']).bytes().filter(u8::is_ascii_digit);
+    (kind == Kind::Double || significant.count() <= DIGITS).then(|| text.parse().ok()).flatten()
+}
+
+impl Writer for Xlsx<'_> {
+    fn write(&mut self, row: &[Cell<'_>]) -> Result<(), BoxError> {
+        self.last_row += 1;
+        for ((column, field), cell) in (0..).zip(self.fields).zip(row) {
+            self.write_cell(column, field.kind, cell).map_err(|error| {
+                let limit = match error {
+                    XlsxError::RowColumnLimitError => "a sheet holds at most 1,048,575 rows".into(),
+                    XlsxError::MaxStringLengthExceeded => {
+                        format!("`{}` is longer than a cell's 32,767 characters", field.name)
+                    }
+                    other => return other.to_string(),
+                };
+                format!("{limit}; the other formats have no such limit")
+            })?;
+        }
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Result<(), BoxError> {
+        let Self { mut workbook, sheet, file, .. } = *self;
+        workbook.push_worksheet(sheet);
+        let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
+        workbook.save_to_writer(&mut out)?;
+        Ok(out.flush()?)
+    }
+}

@@ -1,0 +1,58 @@
+//! Writes a file so that it appears whole or not at all.
+
+use std::{
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+};
+use tempfile::NamedTempFile;
+
+/// A hidden file beside its target. It is removed unless it is committed.
+pub(crate) struct WholeFile {
+    partial: NamedTempFile,
+    target: PathBuf,
+}
+
+impl WholeFile {
+    pub(crate) fn create(path: &Path) -> io::Result<Self> {
+        // A link is followed, and a file that is replaced passes on its permissions.
+        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let replaced = fs::metadata(&target).ok();
+        if replaced.as_ref().is_some_and(|old| !old.is_file()) {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let partial = tempfile::Builder::new()
+            .prefix(".dvtower-")
+            .suffix(".partial")
+            .make_in(folder_of(&target), |path| File::create_new(path))?;
+        if let Some(old) = replaced {
+            partial.as_file().set_permissions(old.permissions())?;
+        }
+        Ok(Self { partial, target })
+    }
+
+    /// Where it will appear, as an absolute path.
+    pub(crate) fn target(&self) -> &Path {
+        &self.target
+    }
+
+    pub(crate) fn file(&self) -> &File {
+        self.partial.as_file()
+    }
+
+    /// Returns once the file is on disk under its own name.
+    pub(crate) fn commit(self) -> io::Result<()> {
+        self.file().sync_all()?;
+        self.partial.persist(&self.target)?;
+        if cfg!(unix) { File::open(folder_of(&self.target))?.sync_all() } else { Ok(()) }
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+/// Makes an error name the file that it is about.
+pub(crate) fn about<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> String {
+    move |error| format!("{}: {error}", path.display())
+}
