@@ -22,8 +22,8 @@ pub type ResponseFuture = <Transport as Service<Request<Body>>>::Future;
 
 /// The recommended stack, transport included. Clones are cheap and share everything.
 ///
-/// It is made of the public layers: metrics, request ids, retry, batch if that is turned on,
-/// balancer, breaker, limit, budget or shared budget, auth, any gates of your own and affinity. It
+/// It is made of the public layers: metrics, request ids, cache, retry, batch if that is turned
+/// on, balancer, breaker, limit, budget or shared budget, auth, any gates of your own and affinity. It
 /// also adds the OData headers that a request lacks, and decompresses responses. A request's
 /// URI is a path, or an absolute URL of the environment.
 ///
