@@ -1,5 +1,5 @@
-//! `dvtower export` of 2,000,000 rows to each format, over TLS. The emulator has no limits and
-//! answers at once.
+//! `dvtower export` of 2,000,000 narrow rows and 200,000 wide ones to each format, over TLS. The
+//! emulator has no limits and answers at once.
 //!
 //! `cargo bench -p dvtower --bench export -- [ROWS] [FORMAT]...`, on Linux.
 
@@ -17,6 +17,9 @@ const RUNS: usize = 3;
 /// A sheet holds little more.
 const XLSX_ROWS: usize = 1_000_000;
 
+/// There is one account, with all its columns, for this many orders.
+const WIDE_SHARE: usize = 10;
+
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
@@ -28,10 +31,14 @@ async fn main() {
     let site = Site::without_limits().await;
     add_orders(&site, rows);
 
-    println!("format         rows    rows/s  peak MiB  file MiB");
-    for format in formats {
-        let mut command = site.command(&format!("export order --json --out orders.{format}"));
-        if format == "xlsx" && rows > XLSX_ROWS {
+    let accounts = (0..rows / WIDE_SHARE).map(|n| json!({"name": format!("Customer {n}")}));
+    site.emulator.add_rows("accounts", accounts).unwrap();
+
+    println!("table    format         rows    rows/s  peak MiB  file MiB");
+    let cases = ["order", "account"].into_iter();
+    for (table, format) in cases.flat_map(|table| formats.iter().map(move |one| (table, one))) {
+        let mut command = site.command(&format!("export {table} --json --out out.{format}"));
+        if (table, &**format) == ("order", "xlsx") && rows > XLSX_ROWS {
             command.args(["--filter", &format!("number lt {XLSX_ROWS}")]);
         }
         let (mut rates, mut peak, mut written) = (Vec::new(), 0, 0.0);
@@ -47,8 +54,9 @@ async fn main() {
             rates.push(written / summary["seconds"].as_f64().unwrap());
         }
         rates.sort_by(f64::total_cmp);
-        let size = site.path(&format!("orders.{format}")).metadata().unwrap().len() >> 20;
-        println!("{format:<8} {written:>10} {:>9.0} {peak:>9} {size:>9}", rates[RUNS / 2]);
+        let size = site.path(&format!("out.{format}")).metadata().unwrap().len() >> 20;
+        let rate = rates[RUNS / 2];
+        println!("{table:<8} {format:<8} {written:>10} {rate:>9.0} {peak:>9} {size:>9}");
     }
 }
 

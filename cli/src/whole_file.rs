@@ -16,7 +16,10 @@ pub(crate) struct WholeFile {
 impl WholeFile {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
         // A link is followed, and a file that is replaced passes on its permissions.
-        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let target = fs::canonicalize(path).or_else(|_| {
+            let folder = fs::canonicalize(folder_of(&std::path::absolute(path)?))?;
+            io::Result::Ok(folder.join(path.file_name().unwrap_or_default()))
+        })?;
         let replaced = fs::metadata(&target).ok();
         if replaced.as_ref().is_some_and(|old| !old.is_file()) {
             return Err(io::Error::other("it is not a regular file"));

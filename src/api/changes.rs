@@ -96,6 +96,7 @@ impl ChangeQuery {
 
     /// Reads the changes, as `Background` unless another priority is given.
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Changes<T> {
+        self.options.forbid_cache();
         self.query.options = self.options.clone();
         self.query = self.query.into_long_read();
         Changes(stream::once(self.read()).try_flatten().boxed())

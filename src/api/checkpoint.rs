@@ -80,8 +80,8 @@ impl Checkpoint {
         }
         if self.query != query {
             return Err(Error::invalid(
-                "the checkpoint is of another query; the table, columns, filters and values must \
-                 be the same",
+                "the checkpoint is of another query; the environment, impersonated user, table, \
+                 columns, filters and values must be the same",
             ));
         }
         Ok(self.position)

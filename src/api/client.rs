@@ -26,7 +26,7 @@ pub struct Client {
 pub(super) struct Shared {
     stack: Transport,
     /// The absolute URL of the API, with its last slash.
-    root: String,
+    pub(super) root: String,
     pub(super) tables: Mutex<Tables>,
 }
 
@@ -305,7 +305,7 @@ impl Client {
         (Self { shared: self.shared.clone(), scope: None }, options)
     }
 
-    fn scoped(&self, change: impl FnOnce(&mut Options)) -> Self {
+    pub(super) fn scoped(&self, change: impl FnOnce(&mut Options)) -> Self {
         let (client, mut options) = self.unscoped();
         change(&mut options);
         Self { scope: Some(Arc::new(options)), ..client }

@@ -86,19 +86,22 @@ impl Client {
         (table, key): (&str, impl Into<Key>),
         column: &str,
     ) -> Result<Option<Download>, Error> {
-        let target = self.column_of(table, key.into(), column).await?;
-        let version = self.file_version(target.clone()).await?;
+        let client = self.scoped(super::Options::forbid_cache);
+        let target = client.column_of(table, key.into(), column).await?;
+        let version = client.file_version(target.clone()).await?;
         if version.is_null() {
             return Ok(None);
         }
-        let first = self.file_chunk(target.clone(), 0).await?;
+        let first = client.file_chunk(target.clone(), 0).await?;
         let size = header(&first, "x-ms-file-size").and_then(|size| size.parse().ok());
         let size =
             size.ok_or_else(|| Error::unreadable("the file came without its size", &first, None))?;
         let name = header(&first, "x-ms-file-name").unwrap_or_default();
-        let name = percent_encoding::percent_decode_str(name).decode_utf8_lossy().into_owned();
+        // Only a name that is not ASCII comes encoded.
+        let decoded = percent_encoding::percent_decode_str(name).decode_utf8().unwrap_or_default();
+        let name = if decoded.is_ascii() { name } else { &decoded }.to_owned();
 
-        let (client, first) = (self.pinned_as(&first), first.into_body());
+        let (client, first) = (client.pinned_as(&first), first.into_body());
         let rest = stream::try_unfold(first.len() as u64, move |offset| {
             let (client, target, version) = (client.clone(), target.clone(), version.clone());
             async move {

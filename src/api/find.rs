@@ -41,6 +41,12 @@ pub(crate) struct Finder<'a> {
     pub(crate) select: Option<&'a [String]>,
 }
 
+#[derive(PartialEq)]
+enum AfterError {
+    GoOn,
+    Stop,
+}
+
 /// What one key is searched by: the id column, or the columns of an alternate key.
 struct Term {
     key: Key,
@@ -76,6 +82,15 @@ pub(crate) async fn locate(
 impl Finder<'_> {
     /// The row of each key. An id alone finds the row of an elastic table in any partition.
     pub(crate) async fn find(self, keys: &[&Key]) -> Vec<Result<Option<Found>, Error>> {
+        self.search(keys, AfterError::GoOn).await
+    }
+
+    /// The same, up to the first error.
+    pub(crate) async fn find_all(self, keys: &[&Key]) -> Result<Vec<Option<Found>>, Error> {
+        self.search(keys, AfterError::Stop).await.into_iter().collect()
+    }
+
+    async fn search(self, keys: &[&Key], after: AfterError) -> Vec<Result<Option<Found>, Error>> {
         let mut results = vec![Ok(None); keys.len()];
         let mut queries = self.divide(keys);
         while let Some(mut terms) = queries.pop() {
@@ -98,6 +113,9 @@ impl Finder<'_> {
                         Err(error) => Err(error.clone()),
                     };
                 }
+            }
+            if rows.is_err() && after == AfterError::Stop {
+                break;
             }
         }
         results

@@ -57,9 +57,9 @@ impl<T> RetrieveMany<T> {
         let Self { client, options, select, .. } = self;
         let table = &client.table(&self.table, options).await?;
         let finder = Finder { client, table, options, select: select.as_deref() };
-        let found = finder.find(&keys.iter().collect::<Vec<_>>()).await.into_iter();
+        let found = finder.find_all(&keys.iter().collect::<Vec<_>>()).await?.into_iter();
         let parse = |json_text: &str| json(&http::Response::new(json_text.to_owned().into()));
-        found.map(|row| row?.map(|row| parse(row.json.get())).transpose()).collect()
+        found.map(|row| row.map(|row| parse(row.json.get())).transpose()).collect()
     }
 }
 

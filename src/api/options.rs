@@ -1,7 +1,7 @@
 //! What can be set on one call, query, batch or bulk job.
 
 use super::Error;
-use crate::{Deadline, FairnessKey, Priority, WaitLimit};
+use crate::{Deadline, FairnessKey, MaxAge, Priority, WaitLimit};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue};
 use std::sync::{Arc, atomic::AtomicU64};
 use uuid::Uuid;
@@ -93,6 +93,12 @@ impl Options {
             Bypass::Step(id) => self.add(&format!("{LOGIC}stepids"), &id.to_string()),
             Bypass::Flows => self.set("mscrm.suppresscallbackregistrationexpanderjob", "true"),
         }
+    }
+
+    /// For reads that are right only if each is later than the one before.
+    pub(super) fn forbid_cache(&mut self) {
+        self.extensions.remove::<MaxAge>();
+        self.headers.remove(http::header::CACHE_CONTROL);
     }
 
     /// Fails with the first mistake that a setter met.

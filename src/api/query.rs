@@ -126,7 +126,7 @@ impl Query {
     ///
     /// Every row that exists throughout comes exactly once. It runs as `Background` unless another
     /// priority is given, and as any identity. A slow consumer slows it, and it holds at most about
-    /// 128 MiB of pages. An elastic table, or a server that refuses ranges of ids, is paged in turn.
+    /// 64 MiB of pages. An elastic table, or a server that refuses ranges of ids, is paged in turn.
     pub fn scan<T: DeserializeOwned + Send + 'static>(mut self) -> Scan<T> {
         let (fingerprint, mut position) = self.position();
         if self.is_sorted || self.top.is_some() {
@@ -158,7 +158,9 @@ impl Query {
 
     /// What tells this query from others, and where it is to start.
     fn position(&mut self) -> (Uuid, Result<Position, Error>) {
-        let fingerprint = fingerprint(&self.full_target().finish().unwrap_or_default());
+        let target = self.full_target().finish().unwrap_or_default();
+        let user = super::options::impersonated(&self.options.headers).unwrap_or_default();
+        let fingerprint = fingerprint(&format!("{user} {}{target}", self.client.shared.root));
         let position = self.checkpoint.take().map(|checkpoint| checkpoint.position_in(fingerprint));
         (fingerprint, position.unwrap_or(Ok(Position::Start)))
     }

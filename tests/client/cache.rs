@@ -1,12 +1,12 @@
 //! `CacheLayer` in the recommended stack.
 
 use crate::support::{typed, typed_on};
-use dataverse_emulator::{Cost, Emulator, Fault};
+use dataverse_emulator::{Column, Cost, Emulator, Fault, Table};
 use dataverse_tower::{
-    CacheLayer, Pinned,
+    CacheLayer, Lease, MaxAge, Pinned, WaitLimit,
     api::{Client, Uuid},
 };
-use futures_util::{FutureExt, future::join_all};
+use futures_util::{FutureExt, TryStreamExt, future::join_all};
 use serde_json::{Value, json};
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
@@ -118,4 +118,37 @@ async fn the_least_recently_used_reply_is_dropped_first() {
         name(&client, ids[row], Some(MINUTE)).await;
         assert_eq!(reads(&emulator).len(), sent);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn leased_reads_changes_and_files_never_come_from_the_cache() {
+    let (emulator, client) = typed(&["a"]);
+    let table = Table::new("paper", "papers").column("scan", Column::File);
+    emulator.add_table(table.with_change_tracking());
+    let id = client.create("papers", &json!({})).await.unwrap();
+    let client = client.extension(MaxAge(MINUTE));
+    for _ in 0..2 {
+        let before = emulator.calls().len();
+        client.retrieve::<Value>("papers", id).extension(Lease::new()).await.unwrap();
+        client.changes("papers").rows::<Value>().try_collect::<Vec<_>>().await.unwrap();
+        client.download(("papers", id), "scan").await.unwrap();
+        let calls = emulator.calls().into_iter().skip(before);
+        assert_eq!(calls.filter(|call| call.uri.path().contains("/papers")).count(), 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_that_shares_has_its_own_wait_limit() {
+    let emulator = Emulator::default();
+    let client = typed_on(&emulator, &["a"], |builder| builder.concurrency(1));
+    let id = client.create("accounts", &json!({})).await.unwrap();
+    emulator.inject(Fault::slow(Duration::from_secs(12)));
+    let read_at = async |second| {
+        sleep(Duration::from_secs(second)).await;
+        let read = client.retrieve::<Value>("accounts", id).max_age(MINUTE);
+        read.extension(WaitLimit::Total(Duration::from_secs(8))).await.is_ok()
+    };
+    let (_, first, second, third) =
+        tokio::join!(name(&client, id, None), read_at(1), read_at(2), read_at(8));
+    assert_eq!((first, second, third), (false, false, true));
 }

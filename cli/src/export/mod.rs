@@ -112,6 +112,7 @@ async fn export(options: &Options) -> Result<Summary, BoxError> {
         environment: dataverse.origin().to_string(),
         table: export.table.logical_name.clone(),
         columns: export.columns.properties.clone(),
+        labels: options.labels,
     };
     let state_file = WholeFile::create(path).map_err(about(path))?;
     if WholeFile::create(&options.out).is_ok_and(|out| out.target() == state_file.target()) {

@@ -24,6 +24,7 @@ pub(super) struct Subject {
     pub(super) environment: String,
     pub(super) table: String,
     pub(super) columns: Vec<String>,
+    pub(super) labels: bool,
 }
 
 impl State {
@@ -41,6 +42,10 @@ impl State {
         // The earlier files lack such a column, and so would the token's rows.
         if let Some(added) = now.columns.iter().find(|column| !then.columns.contains(column)) {
             eprintln!("dvtower: the column `{added}` is new, so this is a full copy");
+            return Ok(None);
+        }
+        if then.labels != now.labels {
+            eprintln!("dvtower: --labels differs from the last run, so this is a full copy");
             return Ok(None);
         }
         Ok(Some(token))

@@ -60,7 +60,7 @@ pub(crate) async fn site_with_every_type() -> Site {
     });
     let texts = (2..).zip(TEXTS).map(|(n, text)| json!({"sampleid": id(n), "text": text}));
     site.emulator.add_rows("samples", texts.chain([ordinary])).unwrap();
-    let extreme = r#"{"big": 9223372036854775807, "day": "1753-01-01", "flag": false,
+    let extreme = r#"{"big": 9223372036854775807, "day": "1899-12-31", "flag": false,
         "exact": -99999999999.9999999999, "price": 922337203685476.99}"#;
     site.send("PATCH", &format!("samples({})", id(1)), extreme.into()).await;
     site
@@ -84,7 +84,10 @@ impl Site {
     fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let entries = std::fs::read_dir(self.path("")).unwrap().map(Result::unwrap);
         let read = |entry: std::fs::DirEntry| {
-            (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())
+            (
+                entry.file_name().into_string().unwrap(),
+                std::fs::read(entry.path()).unwrap_or_default(),
+            )
         };
         entries.map(read).collect()
     }
@@ -237,6 +240,9 @@ async fn an_expired_token_or_a_new_column_brings_a_full_copy() {
     let text = site.export("item --out a.csv --changes state --select n,name").await;
     assert!(text.contains("has expired") && text.contains("a full copy of 2 rows"), "{text}");
     assert!(site.text("state").contains(r#""full_copy": true"#));
+
+    let text = site.export("item --out a.csv --changes state --select n,name --labels").await;
+    assert!(text.contains("--labels differs") && text.contains("a full copy of 2 rows"), "{text}");
 }
 
 /// Every later release must open this.
@@ -248,6 +254,7 @@ async fn a_state_of_format_1_is_followed() {
     let state = json!({
         "format": 1, "environment": site.server.url(), "table": "item",
         "columns": ["itemid", "n", "name"], "token": token.as_str().unwrap(), "full_copy": true,
+        "labels": false,
     });
     site.write("state", &format!("\u{feff}{state}\r\n"));
     assert!(site.export("item --out a.csv --changes state --select n").await.contains("0 changed"));
@@ -259,6 +266,7 @@ async fn a_run_that_cannot_work_names_the_cause_and_changes_no_file() {
     site.emulator.add_table(Table::new("plain", "plains"));
     site.emulator.add_table(Table::new("other", "others").with_change_tracking());
     site.export("other --out a.csv --changes of-other").await;
+    std::fs::create_dir(site.path("folder")).unwrap();
     site.write("later", r#"{"format": 2}"#);
     for (arguments, cause) in [
         ("item --out a.txt", "must end in .csv"),
@@ -268,6 +276,7 @@ async fn a_run_that_cannot_work_names_the_cause_and_changes_no_file() {
         ("item --out gone/a.csv --changes state", "gone/a.csv"),
         ("item --out a.csv --changes gone/state", "gone/state"),
         ("item --out a.csv --changes ./a.csv", "the same file"),
+        ("item --out new.csv --changes folder/../new.csv", "the same file"),
         ("item --out a.csv --changes of-other", "follows `other`"),
         ("item --out a.csv --changes emulator.pem", "not the state of an export"),
         ("item --out a.csv --changes later", "format is 2"),

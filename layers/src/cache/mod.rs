@@ -21,10 +21,12 @@
 //! to a request that was sent at most that long ago. An older reply is revalidated by its ETag.
 //!
 //! Reads are identical if they agree in their URI, their [`Pinned`](crate::Pinned) identity, and all
-//! headers but those that only trace a request. Other extensions are not compared.
+//! headers but those that only trace a request. A read with a [`Lease`](crate::Lease) never shares,
+//! and other extensions are not compared.
 //!
 //! A create, an update or a bulk message through this layer outdates the replies from its table,
-//! and those that can show several tables. Any other write outdates all.
+//! and those that can show several tables. Any other write outdates all. The layer reads no bodies,
+//! so it does not know of rows that are nested in a create.
 
 mod key;
 mod service;

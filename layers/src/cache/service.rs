@@ -3,7 +3,10 @@ use super::{
     key::{Key, Tables, Urgency, max_age},
     state::{Moment, Need, Reply, Shared, Step},
 };
-use crate::{Body, CallerDriven, Error, OnAdmit, Receipt, send_watch::InnerErrors};
+use crate::{
+    Body, CallerDriven, Error, ErrorKind, Lease, OnAdmit, Receipt, WaitLimit,
+    send_watch::InnerErrors,
+};
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use pin_project_lite::pin_project;
@@ -12,6 +15,7 @@ use std::{
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll, ready},
+    time::Duration,
 };
 use tokio::{sync::oneshot, time::Instant};
 use tower::{BoxError, Service, ServiceExt};
@@ -52,7 +56,8 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let (shared, errors) =
             (&self.layer.shared, InnerErrors::watch::<S::Error>(request.extensions_mut()));
-        if request.method() == Method::GET {
+        // A lease settles on an identity only when a request of its own is admitted.
+        if request.method() == Method::GET && request.extensions().get::<Lease>().is_none() {
             let max_age = max_age(&request);
             if max_age.is_some() || self.layer.shares_waiting {
                 let (key, tables, urgency) =
@@ -106,7 +111,7 @@ impl Drop for Read {
 }
 
 impl Read {
-    async fn run<S, B, ResBody>(self, inner: S, request: Request<B>) -> Outcome
+    async fn run<S, B, ResBody>(self, inner: S, mut request: Request<B>) -> Outcome
     where
         S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>, Future: Send>
             + Send
@@ -129,6 +134,10 @@ impl Read {
             let outcome =
                 outcome.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone());
             match outcome {
+                Some(Err(error)) if let Some(left) = self.time_left_after(&error) => {
+                    request.extensions_mut().insert(WaitLimit::Total(left));
+                    may_follow = false;
+                }
                 Some(Err(error)) => return Err(Error::copy_of(&error)),
                 Some(Ok(reply)) if self.shared.state.lock().satisfies(&self.need, reply.sent) => {
                     return Ok(copy(&reply));
@@ -138,6 +147,12 @@ impl Read {
                 None => {}
             }
         }
+    }
+
+    /// A leader that began to wait earlier has reached the same limit earlier.
+    fn time_left_after(&self, leaders: &Error) -> Option<Duration> {
+        let limit = leaders.receipt().filter(|_| leaders.kind() == ErrorKind::Busy)?.waited();
+        limit.checked_sub(self.need.made.at.elapsed()).filter(|left| !left.is_zero())
     }
 
     async fn lead<S, B, ResBody>(

@@ -4,8 +4,8 @@ use super::range::IdRange;
 use crate::api::pages::LARGEST_PAGE;
 
 /// The most bytes that the pages which have been asked for, and not yet given, may come to.
-const MEMORY: usize = 128 * 1024 * 1024;
-const LARGEST_PAGE_BYTES: usize = 8 * 1024 * 1024;
+const MEMORY: usize = 64 * 1024 * 1024;
+const LARGEST_PAGE_BYTES: usize = 4 * 1024 * 1024;
 
 /// Until a page has shown how large the rows are.
 const FIRST_PAGE_ROWS: usize = 200;

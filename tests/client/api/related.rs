@@ -42,6 +42,14 @@ async fn many_rows_are_read_by_key_in_few_requests() {
     );
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_wrong_column_ends_a_read_of_many_rows_after_few_requests() {
+    let (emulator, client) = typed(&["a"]);
+    let read = client.retrieve_many::<Value>("accounts", (1..=1000).map(Uuid::from_u128));
+    assert!(read.select(["nmae"]).await.unwrap_err().to_string().contains("nmae"));
+    assert!(emulator.calls().len() < 30, "{}", emulator.calls().len());
+}
+
 fn pieces(content: &[u8]) -> impl futures_util::Stream<Item = io::Result<Bytes>> {
     stream::iter(content.chunks(100_001).map(|piece| Ok(Bytes::copy_from_slice(piece))))
 }
@@ -75,6 +83,7 @@ async fn files_go_up_and_down_in_chunks_as_one_identity() {
     }
     client.upload(row, "scan", "b", 5_000_000, pieces(&content)).await.unwrap();
     let download = client.download(row, "scan").await.unwrap().unwrap();
-    client.upload(row, "scan", "b", 5_000_000, pieces(&vec![2; 5_000_000])).await.unwrap();
+    client.upload(row, "scan", "a%20b", 5_000_000, pieces(&vec![2; 5_000_000])).await.unwrap();
     assert_eq!(download.map(|chunk| chunk.is_ok()).collect::<Vec<_>>().await, [true, false]);
+    assert_eq!(client.download(row, "scan").await.unwrap().unwrap().name(), "a%20b");
 }

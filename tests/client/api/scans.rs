@@ -111,7 +111,11 @@ async fn a_failed_scan_can_be_resumed_but_not_as_another_query() {
         }
     }
     assert!(numbers.len() < 1000 && scan.next().await.is_none());
-    for wrong in [query(&client).filter("n gt 1").resume(scan.checkpoint()), query(&client).top(5)]
+    let others = [query(&client).filter("n gt 1"), query(&client).impersonate(Uuid::max())];
+    for wrong in others
+        .map(|other| other.resume(scan.checkpoint()))
+        .into_iter()
+        .chain([query(&client).top(5)])
     {
         assert_eq!(
             wrong.scan::<Item>().next().await.unwrap().err().unwrap().kind(),

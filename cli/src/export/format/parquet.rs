@@ -20,7 +20,7 @@ use time::{
 use tower::BoxError;
 
 /// A row group is written once its values take about this much memory.
-const GROUP_BYTES: usize = 24 * 1024 * 1024;
+const GROUP_BYTES: usize = 16 * 1024 * 1024;
 
 /// What a value takes in memory, apart from its text.
 const VALUE_BYTES: usize = 10;

@@ -1,24 +1,22 @@
 //! An Excel workbook of one sheet. A value that Excel would change is written as text.
 
-use super::{BUFFER_BYTES, Cell, Writer};
+use super::{Cell, Writer};
 use crate::export::columns::{Field, Kind};
-use rust_xlsxwriter::{ExcelDateTime, Format, Workbook, Worksheet, XlsxError};
-use std::{
-    fs::File,
-    io::{BufWriter, Write},
-};
+use rust_xlsxwriter::{ExcelDateTime, Format, Workbook, XlsxError};
+use std::fs::File;
 use tower::BoxError;
 
 /// Excel keeps no more digits of a number. So many come back from a float exactly as they went in.
 const DIGITS: usize = 15;
 
+/// Excel's calendar has no earlier year, and a February of 29 days. Dataverse's starts in 1753.
+const FIRST_DAY: &str = "1900-03-01";
+
 const LONGEST_SHEET_NAME: usize = 31;
 
 pub(super) struct Xlsx<'a> {
     fields: &'a [Field],
-    file: File,
     workbook: Workbook,
-    sheet: Worksheet,
     last_row: u32,
     date_format: Format,
     time_format: Format,
@@ -27,22 +25,25 @@ pub(super) struct Xlsx<'a> {
 impl<'a> Xlsx<'a> {
     pub(super) fn new(table: &str, fields: &'a [Field], file: File) -> Result<Self, XlsxError> {
         let mut workbook = Workbook::new();
-        let mut sheet = workbook.new_worksheet_with_constant_memory()?;
+        // The usual level takes two fifths of the whole time.
+        workbook.set_zip_compression_level(2).save_to_writer_start(file)?;
+        let sheet = workbook.add_worksheet_with_streaming()?;
         sheet.set_name(table.chars().take(LONGEST_SHEET_NAME).collect::<String>())?;
         sheet.set_freeze_panes(1, 0)?;
+        // A date in a column that is too narrow shows as ####.
+        sheet.set_column_range_width(0, fields.len().saturating_sub(1) as u16, 20)?;
         let bold = Format::new().set_bold();
         for (column, field) in (0..).zip(fields) {
-            // A date in a column that is too narrow shows as ####.
-            sheet.set_column_width(column, 20)?;
             sheet.write_string_with_format(0, column, &field.name, &bold)?;
         }
         let [date_format, time_format] =
             ["yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss"].map(|text| Format::new().set_num_format(text));
-        Ok(Self { fields, file, workbook, sheet, last_row: 0, date_format, time_format })
+        Ok(Self { fields, workbook, last_row: 0, date_format, time_format })
     }
 
     fn write_cell(&mut self, column: u16, kind: Kind, cell: &Cell<'_>) -> Result<(), XlsxError> {
-        let (sheet, row, text) = (&mut self.sheet, self.last_row, cell.as_str());
+        let (sheet, row, text) =
+            (self.workbook.worksheet_from_index(0)?, self.last_row, cell.as_str());
         let time_format = match kind {
             Kind::Date => Some(&self.date_format),
             Kind::Instant | Kind::ClockTime => Some(&self.time_format),
@@ -54,8 +55,7 @@ impl<'a> Xlsx<'a> {
             Cell::Number(_) if let Some(number) = exact_number(text, kind) => {
                 sheet.write_number(row, column, number)
             }
-            // Excel's calendar starts in 1900, and Dataverse's in 1753.
-            _ if let Some(format) = time_format
+            _ if let Some(format) = time_format.filter(|_| text >= FIRST_DAY)
                 && let Ok(time) = ExcelDateTime::parse_from_str(text) =>
             {
                 sheet.write_datetime_with_format(row, column, time, format)
@@ -89,11 +89,7 @@ impl Writer for Xlsx<'_> {
         Ok(())
     }
 
-    fn finish(self: Box<Self>) -> Result<(), BoxError> {
-        let Self { mut workbook, sheet, file, .. } = *self;
-        workbook.push_worksheet(sheet);
-        let mut out = BufWriter::with_capacity(BUFFER_BYTES, file);
-        workbook.save_to_writer(&mut out)?;
-        Ok(out.flush()?)
+    fn finish(mut self: Box<Self>) -> Result<(), BoxError> {
+        Ok(self.workbook.save_to_writer_finish()?)
     }
 }

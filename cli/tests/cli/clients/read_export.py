@@ -22,7 +22,7 @@ check(rows[0], n=-7, big=5, flag=True, ratio=0.25, size=2, text=None, buyertype=
 check(rows[0], exact=Decimal("0.1"), price=Decimal("1200.5"), day=date(2024, 2, 29))
 check(rows[0], clock=datetime(2024, 3, 31, 2, 30))
 check(rows[0], time=datetime(2024, 1, 2, 3, 4, 5, tzinfo=timezone.utc))
-check(rows[1], big=2**63 - 1, day=date(1753, 1, 1), flag=False, n=None)
+check(rows[1], big=2**63 - 1, day=date(1899, 12, 31), flag=False, n=None)
 check(rows[1], exact=Decimal("-99999999999.9999999999"), price=Decimal("922337203685476.99"))
 assert [row["text"] for row in rows[2:]] == texts
 
@@ -33,7 +33,7 @@ assert list(header) == list(rows[0])
 rows = [dict(zip(header, row)) for row in values]
 check(rows[0], n=-7, big=5, flag=True, ratio=0.25, size=2, text=None, exact=0.1, price=1200.5)
 check(rows[0], day=datetime(2024, 2, 29), time=datetime(2024, 1, 2, 3, 4, 5))
-check(rows[1], big=str(2**63 - 1), day="1753-01-01", exact="-99999999999.9999999999")
+check(rows[1], big=str(2**63 - 1), day="1899-12-31", exact="-99999999999.9999999999")
 assert [unescape(row["text"]) for row in rows[2:]] == texts
 
 assert pyarrow.parquet.read_table(f"{stem}-empty.parquet").shape == (0, len(header))
