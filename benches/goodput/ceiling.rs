@@ -1,6 +1,6 @@
 //! The rate of a client that knows everything, exceeds no limit, and keeps to the automatic size.
 
-use crate::cell::Cell;
+use crate::{cell::Cell, resync::CHANGED_SHARE};
 use std::{collections::VecDeque, time::Duration};
 
 const STEP_S: f64 = 0.01;
@@ -10,6 +10,11 @@ pub(crate) fn calls_per_s(cell: &Cell) -> f64 {
     if cell.scans() {
         const PAGE: usize = 5000;
         return PAGE as f64 * of_calls(&Cell { calls: cell.calls.div_ceil(PAGE), ..cell.clone() });
+    }
+    if cell.resyncs() {
+        // It knows which rows differ, without reading.
+        let calls = (cell.calls as f64 * CHANGED_SHARE).ceil() as usize;
+        return calls_per_s(&Cell { workload: "rows", calls, ..cell.clone() }) / CHANGED_SHARE;
     }
     let ways = cell.as_ready_made_calls();
     ways.iter().map(|(cell, rows)| rows * of_calls(cell)).fold(0.0, f64::max)

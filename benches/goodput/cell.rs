@@ -6,7 +6,7 @@ use std::time::Duration;
 use tower::BoxError;
 
 /// The name, the number of calls, the cost of each, and whether they write.
-const WORKLOADS: [(&str, usize, Cost, bool); 11] = [
+const WORKLOADS: [(&str, usize, Cost, bool); 12] = [
     ("burst", 5_000, Cost::WRITE, true),
     ("writes", 100_000, Cost::WRITE, true),
     ("lookups", 100_000, Cost::LOOKUP, false),
@@ -15,6 +15,7 @@ const WORKLOADS: [(&str, usize, Cost, bool); 11] = [
     ("mixed", 6_000, Cost::millis(2900), true),
     ("workers", 6_000, Cost::millis(2900), true),
     ("rows", 1_800_000, Cost::millis(2900), true),
+    ("resync", 600_000, Cost::millis(2900), true),
     // The cost of a scan is that of a full page. It only gives the ceiling.
     ("scan-narrow", 2_000_000, Cost { charged: 0.24, ..Cost::millis(506) }, false),
     ("scan-wide", 1_000_000, Cost { charged: 0.24, ..Cost::millis(4606) }, false),
@@ -113,7 +114,11 @@ impl Cell {
     }
 
     pub(crate) fn counts_rows(&self) -> bool {
-        self.workload == "rows"
+        self.workload == "rows" || self.resyncs()
+    }
+
+    pub(crate) fn resyncs(&self) -> bool {
+        self.workload == "resync"
     }
 
     pub(crate) fn scans(&self) -> bool {

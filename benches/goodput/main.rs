@@ -8,6 +8,7 @@ mod ceiling;
 mod cell;
 mod plots;
 mod reads;
+mod resync;
 mod run;
 #[path = "../support/mod.rs"]
 mod support;

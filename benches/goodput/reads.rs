@@ -123,6 +123,6 @@ async fn hot_reads(cell: &Cell, read: impl AsyncFn(Uuid) -> bool) -> usize {
     join_all(callers).await.into_iter().sum()
 }
 
-fn get(url: &str) -> Request<String> {
+pub(crate) fn get(url: &str) -> Request<String> {
     Request::get(url).body(String::new()).unwrap()
 }

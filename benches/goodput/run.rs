@@ -3,7 +3,7 @@
 use crate::{
     baselines::{Baseline, Rules},
     cell::Cell,
-    reads,
+    reads, resync,
     support::{self, ROW, bearer, read_costing, write},
 };
 use dataverse_emulator::{AppUser, Cost, Emulator};
@@ -31,22 +31,35 @@ pub(crate) enum Policy {
     Pool,
     Recipe,
     Ppds,
+    Rnwood,
     Tuned,
     Ours,
     OursBatch,
 }
 
 impl Policy {
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Sdk, Self::Pool, Self::Recipe, Self::Ppds, Self::Tuned, Self::Ours, Self::OursBatch];
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Sdk,
+        Self::Pool,
+        Self::Recipe,
+        Self::Ppds,
+        Self::Rnwood,
+        Self::Tuned,
+        Self::Ours,
+        Self::OursBatch,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
-        ["sdk", "pool", "recipe", "ppds", "tuned", "ours", "ours-batch"][self as usize]
+        ["sdk", "pool", "recipe", "ppds", "rnwood", "tuned", "ours", "ours-batch"][self as usize]
     }
 
-    /// Only some of the peers have a way to read a table.
+    /// Only some of the peers have a way to read a table, and `rnwood` is only for a feed.
     pub(crate) fn runs_in(self, cell: &Cell) -> bool {
-        !cell.needs_table() || matches!(self, Self::Sdk | Self::Ppds | Self::Ours)
+        match self {
+            Self::Sdk | Self::Ppds | Self::Ours => true,
+            Self::Rnwood => cell.resyncs(),
+            _ => !cell.needs_table(),
+        }
     }
 
     /// `tuned` is chosen after the fact, so no user has it.
@@ -80,6 +93,7 @@ pub(crate) fn run(cell: &Cell, policy: Policy) -> Report {
     let hint = cell.profile.hint;
     let variants = match policy {
         Policy::Sdk => vec![Some(Rules::Sdk { in_flight: hint })],
+        Policy::Rnwood => vec![Some(Rules::Sdk { in_flight: 1 })],
         Policy::Pool => vec![Some(Rules::Pool)],
         Policy::Recipe => vec![Some(Rules::Recipe)],
         Policy::Ppds => vec![Some(Rules::Ppds { per_identity: hint })],
@@ -90,8 +104,9 @@ pub(crate) fn run(cell: &Cell, policy: Policy) -> Report {
     };
     let mut reports = Vec::new();
     for rules in variants {
+        let is_ready_made = rules.is_some() && policy != Policy::Rnwood;
         let calls =
-            if rules.is_some() { cell.as_ready_made_calls() } else { vec![(cell.clone(), 1.0)] };
+            if is_ready_made { cell.as_ready_made_calls() } else { vec![(cell.clone(), 1.0)] };
         for (cell, rows) in calls {
             let report = support::in_virtual_time(cell.seed, simulate(&cell, policy, rules));
             reports.push(Report { calls_per_s: report.calls_per_s * rows, ..report });
@@ -143,11 +158,13 @@ async fn simulate(cell: &Cell, policy: Policy, rules: Option<Rules>) -> Report {
 
     if cell.needs_table() {
         reads::fill(cell, &emulator);
+    } else if cell.resyncs() {
+        resync::fill(cell, &emulator);
     }
     let (served, costs) = (AtomicUsize::new(0), cell.clone());
     emulator.set_cost(move |call| match support::side_cost(call) {
         Some(cost) => cost,
-        None if costs.needs_table() => Cost::of(call),
+        None if costs.needs_table() || costs.resyncs() => Cost::of(call),
         None if costs.counts_rows() => {
             let rows = support::rows_of(call).unwrap_or(1);
             let cost = costs.cost_after(served.fetch_add(rows, Ordering::Relaxed) as f64);
@@ -224,13 +241,26 @@ async fn work(
         assert!(rows <= calls, "{rows} rows were read from a table of {calls}");
         return (0..calls).map(|row| end(row < rows)).collect();
     }
+    if let Client::Baseline(baseline) = client
+        && cell.resyncs()
+    {
+        resync::rnwood(cell, baseline).await;
+        return vec![end(true); calls];
+    }
     if let Client::Ours(dataverse) = client
         && cell.counts_rows()
     {
         let row =
             |n| Row::new(&serde_json::json!({ "name": format!("Customer {n}") })).source_key(n);
-        let writer = dataverse.client().bulk("accounts", Mode::Create).job_id(&worker.to_string());
-        let job = writer.write(stream::iter(0..calls).map(row)).await.unwrap();
+        let client = dataverse.client();
+        let (writer, rows) = if cell.resyncs() {
+            let writer = client.bulk("accounts", Mode::Upsert).job_id(resync::JOB).skip_unchanged();
+            (writer, stream::iter(resync::feed(cell)).left_stream())
+        } else {
+            let writer = client.bulk("accounts", Mode::Create).job_id(&worker.to_string());
+            (writer, stream::iter(0..calls).map(row).right_stream())
+        };
+        let job = writer.write(rows).await.unwrap();
         return job
             .map(|outcome| end(matches!(outcome.status, Status::Written { .. })))
             .collect()

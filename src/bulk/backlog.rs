@@ -1,6 +1,6 @@
 //! The rows that a job holds, in the order in which they may be sent.
 
-use super::entry::Entry;
+use super::entry::{Entry, Stage};
 use crate::api::Fingerprint;
 use std::{
     cmp::Reverse,
@@ -13,13 +13,19 @@ const MAX_BYTES_A_CALL: usize = 2 * 1024 * 1024;
 
 #[derive(Default)]
 pub(super) struct Backlog {
-    ready: VecDeque<Entry>,
-    ready_bytes: usize,
+    /// The rows that can go in a call, for each [`Stage`].
+    ready: [Ready; 2],
     /// Each key that has a row ready or in a call, and the later rows of that key.
     taken: HashMap<Fingerprint, VecDeque<Entry>>,
     /// Keys whose row has its outcome, though a lost call for it may still be running.
     resting: BinaryHeap<Reverse<(Instant, Fingerprint)>>,
     /// The size of the rows that have no outcome yet, those in calls included.
+    bytes: usize,
+}
+
+#[derive(Default)]
+struct Ready {
+    rows: VecDeque<Entry>,
     bytes: usize,
 }
 
@@ -49,13 +55,14 @@ impl Backlog {
         self.bytes >= MAX_BYTES
     }
 
-    pub(super) fn has_ready(&self) -> bool {
-        !self.ready.is_empty()
+    pub(super) fn has_ready(&self, stage: Stage) -> bool {
+        !self.ready[stage as usize].rows.is_empty()
     }
 
     /// Whether the rows that are ready fill a call of this size.
-    pub(super) fn fills(&self, rows: usize) -> bool {
-        self.ready.len() >= rows || self.ready_bytes >= MAX_BYTES_A_CALL
+    pub(super) fn fills(&self, stage: Stage, rows: usize) -> bool {
+        let ready = &self.ready[stage as usize];
+        ready.rows.len() >= rows || ready.bytes >= MAX_BYTES_A_CALL
     }
 
     /// Whether memory is taken up by rows that wait for their keys, which no call's end may free.
@@ -63,12 +70,13 @@ impl Backlog {
         self.is_full() && bytes_in_calls < MAX_BYTES / 2
     }
 
-    pub(super) fn take_call(&mut self, rows: usize) -> Vec<Entry> {
-        let limit = self.ready_bytes.saturating_sub(MAX_BYTES_A_CALL);
+    pub(super) fn take_call(&mut self, stage: Stage, rows: usize) -> Vec<Entry> {
+        let ready = &mut self.ready[stage as usize];
+        let limit = ready.bytes.saturating_sub(MAX_BYTES_A_CALL);
         let next = || {
-            let has_room = self.ready_bytes > limit;
-            let entry = self.ready.pop_front_if(|_| has_room)?;
-            self.ready_bytes -= entry.bytes();
+            let has_room = ready.bytes > limit;
+            let entry = ready.rows.pop_front_if(|_| has_room)?;
+            ready.bytes -= entry.bytes();
             Some(entry)
         };
         std::iter::from_fn(next).take(rows).collect()
@@ -77,9 +85,9 @@ impl Backlog {
     /// Takes out every row that is in no call.
     pub(super) fn take_unsent(&mut self) -> Vec<Entry> {
         let later = self.taken.drain().flat_map(|(_, later)| later);
-        let unsent: Vec<_> = self.ready.drain(..).chain(later).collect();
+        let ready = std::mem::take(&mut self.ready).into_iter().flat_map(|ready| ready.rows);
+        let unsent: Vec<_> = ready.chain(later).collect();
         self.bytes -= unsent.iter().map(Entry::bytes).sum::<usize>();
-        self.ready_bytes = 0;
         unsent
     }
 
@@ -111,8 +119,10 @@ impl Backlog {
         }
     }
 
-    fn make_ready(&mut self, entry: Entry) {
-        self.ready_bytes += entry.bytes();
-        self.ready.push_back(entry);
+    /// For a row that has its key to itself.
+    pub(super) fn make_ready(&mut self, entry: Entry) {
+        let ready = &mut self.ready[entry.stage as usize];
+        ready.bytes += entry.bytes();
+        ready.rows.push_back(entry);
     }
 }

@@ -19,6 +19,22 @@ pub(super) struct Entry {
     pub(super) identity: Identity,
     /// It has values that a create would drop, and that an update must then set.
     pub(super) has_late_values: bool,
+    pub(super) stage: Stage,
+    /// What a comparison has found in the table.
+    pub(super) stored: Option<Box<Stored>>,
+}
+
+/// What a row's next call does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Compare,
+    Write,
+}
+
+pub(super) struct Stored {
+    pub(super) id: Uuid,
+    /// For each of the row's [values](Entry::values), whether the table has it already.
+    pub(super) is_unchanged: Vec<bool>,
 }
 
 pub(super) struct Identity {
@@ -36,8 +52,11 @@ impl Entry {
             plan.note_ignored(&values);
             Ok((identity, values.iter().any(|value| plan.is_late(value))))
         });
+        let stage = if plan.skips_unchanged { Stage::Compare } else { Stage::Write };
         match examined {
-            Ok((identity, has_late_values)) => Ok(Self { index, row, identity, has_late_values }),
+            Ok((identity, has_late_values)) => {
+                Ok(Self { index, row, identity, has_late_values, stage, stored: None })
+            }
             Err(error) => Err((row, error)),
         }
     }

@@ -1,7 +1,7 @@
 use super::{
     Mode, Outcome, Progress, Row, Status,
     backlog::Backlog,
-    entry::Entry,
+    entry::{Entry, Stage},
     plan::Plan,
     steps::{self, Event},
 };
@@ -27,6 +27,12 @@ const MAX_WAITING: usize = 4;
 /// How long rows wait for a slow input to fill their call.
 const LINGER: Duration = Duration::from_millis(250);
 
+/// How long changed rows wait for those that are still being compared.
+const LINGER_FOR_COMPARISONS: Duration = Duration::from_secs(2);
+
+/// The ids of this many rows fit in one query.
+const ROWS_A_COMPARISON: usize = 400;
+
 const FLOOD_WINDOW: u64 = 1000;
 
 /// Rows read between two chances for other tasks to run.
@@ -51,12 +57,14 @@ pub struct Job<S> {
     key_columns: Option<Vec<String>>,
     /// A row that is named by other columns. It may be one of those rows, so it waits for them all.
     waiting_for_backlog: Option<Entry>,
-    lingers_until: Option<Instant>,
+    /// For each [`Stage`].
+    lingers_until: [Option<Instant>; 2],
     alarm: Pin<Box<Sleep>>,
     tasks: JoinSet<()>,
     events: (mpsc::UnboundedSender<Event>, mpsc::UnboundedReceiver<Event>),
     waiting_calls: usize,
     bytes_in_calls: usize,
+    rows_in_comparisons: usize,
     outcomes: VecDeque<Outcome>,
     progress: Progress,
     /// The value of [`Progress::done`] at each recent failure.
@@ -74,12 +82,13 @@ impl<S> Job<S> {
             backlog: Backlog::default(),
             key_columns: None,
             waiting_for_backlog: None,
-            lingers_until: None,
+            lingers_until: [None; 2],
             alarm: Box::pin(sleep_until(Instant::now())),
             tasks: JoinSet::new(),
             events: mpsc::unbounded_channel(),
             waiting_calls: 0,
             bytes_in_calls: 0,
+            rows_in_comparisons: 0,
             outcomes: VecDeque::new(),
             progress: Progress::default(),
             failures: VecDeque::new(),
@@ -155,12 +164,22 @@ impl<S> Job<S> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Admitted => self.waiting_calls -= 1,
+            Event::Compared(mut entry) => {
+                self.note_return(&entry);
+                entry.stage = Stage::Write;
+                self.backlog.make_ready(entry);
+            }
             Event::Ended { entry, status, change, key_rests_until } => {
-                self.bytes_in_calls -= entry.bytes();
+                self.note_return(&entry);
                 self.backlog.ended(&entry, key_rests_until);
                 self.report(entry.end(status, change));
             }
         }
+    }
+
+    fn note_return(&mut self, entry: &Entry) {
+        self.bytes_in_calls -= entry.bytes();
+        self.rows_in_comparisons -= usize::from(entry.stage == Stage::Compare);
     }
 
     fn report(&mut self, outcome: Outcome) {
@@ -183,22 +202,27 @@ impl<S> Job<S> {
     }
 
     /// Starts a call if one is due. Returns whether it did.
-    fn launch(&mut self, rows: usize, now: Instant) -> bool {
-        if !self.backlog.has_ready() || self.waiting_calls >= MAX_WAITING {
+    fn launch(&mut self, stage: Stage, rows: usize, now: Instant) -> bool {
+        if !self.backlog.has_ready(stage) || self.waiting_calls >= MAX_WAITING {
             return false;
         }
-        let is_due = self.backlog.fills(rows)
-            || self.input.is_none()
-            || self.waiting_for_backlog.is_some()
+        let awaits_input = self.input.is_some() && self.waiting_for_backlog.is_none();
+        let awaits_comparisons = stage == Stage::Write
+            && (self.rows_in_comparisons > 0 || self.backlog.has_ready(Stage::Compare));
+        let linger = if awaits_comparisons { LINGER_FOR_COMPARISONS } else { LINGER };
+        let lingers_until = &mut self.lingers_until[stage as usize];
+        let is_due = self.backlog.fills(stage, rows)
+            || !(awaits_input || awaits_comparisons)
             || self.backlog.is_clogged(self.bytes_in_calls)
-            || (!self.backlog.is_full() && *self.lingers_until.get_or_insert(now + LINGER) <= now);
+            || (!self.backlog.is_full() && *lingers_until.get_or_insert(now + linger) <= now);
         if is_due {
-            let entries = self.backlog.take_call(rows);
+            *lingers_until = None;
+            let entries = self.backlog.take_call(stage, rows);
+            self.rows_in_comparisons += if stage == Stage::Compare { entries.len() } else { 0 };
             self.bytes_in_calls += entries.iter().map(Entry::bytes).sum::<usize>();
             self.waiting_calls += 1;
-            self.lingers_until = None;
             while self.tasks.try_join_next().is_some() {}
-            self.tasks.spawn(steps::write(self.plan.clone(), entries, &self.events.0));
+            self.tasks.spawn(steps::write(self.plan.clone(), stage, entries, &self.events.0));
         }
         is_due
     }
@@ -209,7 +233,8 @@ impl<S: Stream<Item = Row>> Job<S> {
     fn read(&mut self, rows: usize, stopped_by: Option<&Error>, cx: &mut Context<'_>) -> bool {
         for read in 0..READS_A_TURN {
             let has_room = !self.backlog.is_full()
-                && !self.backlog.fills(rows)
+                && !self.backlog.fills(Stage::Write, rows)
+                && !self.backlog.fills(Stage::Compare, ROWS_A_COMPARISON)
                 && self.waiting_for_backlog.is_none();
             match self.input.as_mut().filter(|_| has_room).map(|input| input.as_mut().poll_next(cx))
             {
@@ -245,13 +270,16 @@ impl<S: Stream<Item = Row>> Stream for Job<S> {
             job.admit_waiting_row();
             let rows = job.plan.pace.lock().rows();
             has_moved |= job.read(rows, stopped_by.as_ref(), cx);
-            if job.launch(rows, now) || has_moved || !job.outcomes.is_empty() {
+            let has_launched = job.launch(Stage::Write, rows, now)
+                || job.launch(Stage::Compare, ROWS_A_COMPARISON, now);
+            if has_launched || has_moved || !job.outcomes.is_empty() {
                 continue;
             }
             if job.input.is_none() && !job.backlog.is_busy() {
                 return Poll::Ready(None);
             }
-            let alarms = next_key.into_iter().chain(job.lingers_until.filter(|&at| at > now));
+            let lingering = job.lingers_until.into_iter().flatten().filter(|&at| at > now);
+            let alarms = next_key.into_iter().chain(lingering);
             let Some(at) = alarms.min() else { return Poll::Pending };
             job.alarm.as_mut().reset(at);
             ready!(job.alarm.as_mut().poll(cx));

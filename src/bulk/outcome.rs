@@ -37,8 +37,8 @@ pub enum Change {
 pub enum Status {
     /// The table is as the row asks.
     Written {
-        /// It was so already: a row to create was there with the same values, or a row to delete
-        /// was not there.
+        /// It was so already: the row was there with the same values, or a row to delete was not
+        /// there.
         already: bool,
     },
     /// The server refused the row, or it could not be sent as it is.

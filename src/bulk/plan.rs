@@ -24,6 +24,7 @@ pub(super) struct Plan {
     pub(super) mode: Mode,
     /// An upsert is to replace the rows of an elastic table.
     pub(super) replaces: bool,
+    pub(super) skips_unchanged: bool,
     /// Of derived ids.
     pub(super) namespace: Option<Uuid>,
     pub(super) options: Options,

@@ -25,6 +25,8 @@ pub(super) enum Address {
     Own,
     /// The id, and any partition, under which a query found it.
     Found(Key),
+    /// The id under which a comparison found it. Only the values that differed are sent.
+    Compared(Key),
     /// A row to create, with the values that give it its alternate key. The server chooses its id,
     /// unless a second operation has to name it.
     New { id: Option<Uuid>, key_values: Vec<(String, Box<RawValue>)> },
@@ -55,6 +57,10 @@ impl Write {
     /// `None` if a query must first find the row: no URL can hold its key, or the table is elastic,
     /// where an id alone misses a row in a partition and an upsert erases what it does not give.
     pub(super) fn direct(entry: &Entry, plan: &Plan) -> Option<Self> {
+        // An upsert of only some values would create half a row, if this one has been deleted since.
+        if let Some(stored) = &entry.stored {
+            return Some(Self { mode: Mode::Update, address: Address::Compared(stored.id.into()) });
+        }
         let key = &entry.identity.key;
         let must_find = match plan.mode {
             _ if !plan.table.is_elastic() => !key.fits_url(),
@@ -86,7 +92,7 @@ impl Write {
     fn key<'a>(&'a self, entry: &'a Entry) -> Option<Cow<'a, Key>> {
         match &self.address {
             Address::Own => Some(Cow::Borrowed(&entry.identity.key)),
-            Address::Found(key) => Some(Cow::Borrowed(key)),
+            Address::Found(key) | Address::Compared(key) => Some(Cow::Borrowed(key)),
             Address::New { id, .. } => id.map(|id| Cow::Owned(id.into())),
         }
     }
@@ -145,6 +151,13 @@ impl Payload<'_> {
     fn values(&self) -> Vec<Member<'_>> {
         let Self { plan, entry, write, form } = *self;
         let mut values = if write.mode == Mode::Delete { Vec::new() } else { entry.values(plan) };
+        if let (Address::Compared(_), Some(stored)) = (&write.address, &entry.stored) {
+            let mut is_unchanged = stored.is_unchanged.iter();
+            // An annotation may say what type a changed value has.
+            values.retain(|(name, _)| {
+                is_unchanged.next() != Some(&true) || name.ends_with("@odata.type")
+            });
+        }
         // The address has the partition, and a null among the values must not override it.
         if plan.table.is_elastic() && matches!(write.address, Address::Found(_)) {
             values.retain(|(name, _)| name != Table::PARTITION);

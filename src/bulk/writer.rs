@@ -28,6 +28,7 @@ pub struct BulkWriter {
     table: String,
     mode: Mode,
     replaces: bool,
+    skips_unchanged: bool,
     job_id: Option<String>,
     partition: (u64, u64),
     call_time: Option<Duration>,
@@ -45,6 +46,7 @@ impl Client {
             table: table.to_owned(),
             mode,
             replaces: false,
+            skips_unchanged: false,
             job_id: None,
             partition: (0, 1),
             call_time: None,
@@ -65,6 +67,14 @@ impl BulkWriter {
     /// not give are cleared. It also spares the queries that a merging upsert needs there.
     pub fn replace(self) -> Self {
         Self { replaces: true, ..self }
+    }
+
+    /// Makes an update or an upsert read its rows first, and send only the columns that differ. A row
+    /// in which none does counts as written already, and runs no plug-in or flow.
+    ///
+    /// Every row of an elastic or virtual table is still written, since its reads can lag.
+    pub fn skip_unchanged(self) -> Self {
+        Self { skips_unchanged: true, ..self }
     }
 
     /// Takes only this worker's share of the input, split by key. `worker` counts from 0.
@@ -119,6 +129,9 @@ impl BulkWriter {
             has_multiple = has_multiple && table.has_message(&client, message, &options).await?;
         }
         let pace = Pace::new(self.call_time, has_multiple, table.is_elastic());
+        let skips_unchanged = self.skips_unchanged
+            && matches!(mode, Mode::Update | Mode::Upsert)
+            && table.is_transactional();
         let namespace = self.job_id.as_deref().map(namespace_of);
         let (pace, (ignored_columns, schema)) = (pace.into(), Default::default());
         let plan = Plan {
@@ -127,6 +140,7 @@ impl BulkWriter {
             columns,
             mode,
             replaces,
+            skips_unchanged,
             namespace,
             options,
             pace,

@@ -81,6 +81,7 @@ pub(crate) async fn run(world: &World, mut rng: Rng) -> Model {
             row(*number, name, is_by_key, is_elastic)
         });
         let writer = world.workers[0].client().bulk("items", mode).job_id(JOB);
+        let writer = if round == 1 { writer.skip_unchanged() } else { writer };
         let Ok(job) = writer.write(stream::iter(rows)).await else { break };
         let mut outcomes: Vec<_> = job.collect().await;
         outcomes.sort_by_key(|outcome| outcome.index);

@@ -35,6 +35,9 @@ pub struct Column {
     /// If not, it reads as null.
     #[serde(deserialize_with = "unless_false")]
     pub is_valid_for_read: bool,
+    /// Whether it has column security, and so reads as null for a user who may not read it.
+    #[serde(deserialize_with = "or_default")]
+    pub is_secured: bool,
     /// Who insists on a value.
     #[serde(deserialize_with = "Named::value")]
     pub required_level: RequiredLevel,

@@ -19,7 +19,7 @@ pub(crate) enum Detail {
 }
 
 const VALIDITY: &str =
-    "LogicalName,AttributeTypeName,IsValidForCreate,IsValidForUpdate,IsValidForRead";
+    "LogicalName,AttributeTypeName,IsValidForCreate,IsValidForUpdate,IsValidForRead,IsSecured";
 const DESCRIPTION: &str = "SchemaName,DisplayName,AttributeOf,IsCustomAttribute,RequiredLevel";
 
 impl Table {

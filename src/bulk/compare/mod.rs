@@ -9,7 +9,7 @@ use super::{
 use crate::api::{
     Key,
     members::{BIND, Member, members, text_of},
-    metadata::Relationship,
+    metadata::{Column, Relationship},
 };
 use std::collections::{BTreeSet, HashMap};
 use uuid::Uuid;
@@ -62,6 +62,22 @@ impl<'a> Comparison<'a> {
         values: &'v [Member<'_>],
         stored: &str,
     ) -> (Likeness, &'v str) {
+        let names = values.iter().map(|(name, _)| &**name);
+        let all = self.likenesses(values, stored).into_iter().zip(names);
+        all.min_by_key(|(likeness, _)| *likeness).unwrap_or((Likeness::Same, ""))
+    }
+
+    /// For each of `values`, whether leaving it out of an update surely changes nothing.
+    pub(super) fn unchanged(&self, values: &[Member<'_>], stored: &str) -> Vec<bool> {
+        let is_unchanged = |((name, value), likeness): (&Member<'_>, _)| {
+            let may_be_hidden = matches!(value.get(), "null" | "\"\"")
+                && self.column(name).1.is_some_and(|column| column.is_secured);
+            likeness == Likeness::Same && !may_be_hidden
+        };
+        values.iter().zip(self.likenesses(values, stored)).map(is_unchanged).collect()
+    }
+
+    fn likenesses(&self, values: &[Member<'_>], stored: &str) -> Vec<Likeness> {
         let stored = members(stored).unwrap_or_default();
         let by_name: HashMap<_, _> = stored.iter().map(|(name, value)| (&**name, *value)).collect();
         let likeness = |(name, value): &Member<'_>| match self.storage(name) {
@@ -80,8 +96,7 @@ impl<'a> Comparison<'a> {
             Storage::Dropped => Likeness::Same,
             Storage::Unreadable => Likeness::Plausible,
         };
-        let all = values.iter().map(|value| (likeness(value), &*value.0));
-        all.min_by_key(|(likeness, _)| *likeness).unwrap_or((Likeness::Same, ""))
+        values.iter().map(likeness).collect()
     }
 
     fn compare_lookup(&self, url: Option<String>, stored: Option<Uuid>) -> Likeness {
@@ -97,16 +112,20 @@ impl<'a> Comparison<'a> {
         }
     }
 
+    /// The lookup that a member sets, if it sets one, and the column that it is for.
+    fn column(&self, name: &str) -> (Option<&'a Relationship>, Option<&'a Column>) {
+        let Schema { columns, lookups } = self.schema;
+        let navigation = name.strip_suffix(BIND).unwrap_or(name);
+        let lookup = lookups.iter().find(|lookup| lookup.navigation.as_deref() == Some(navigation));
+        (lookup, columns.get(lookup.map_or(name, |lookup| &lookup.column)))
+    }
+
     fn storage<'n>(&self, name: &'n str) -> Storage<'n>
     where
         'a: 'n,
     {
-        let Schema { columns, lookups } = self.schema;
-        let navigation = name.strip_suffix(BIND).unwrap_or(name);
-        let lookup = lookups.iter().find(|lookup| lookup.navigation.as_deref() == Some(navigation));
-        let column = columns.get(lookup.map_or(name, |lookup| &lookup.column));
         let may_create = self.plan.mode == Mode::Create;
-        match (lookup, column) {
+        match self.column(name) {
             (_, Some(c)) if !(c.is_valid_for_update || may_create && c.is_valid_for_create) => {
                 Storage::Dropped
             }

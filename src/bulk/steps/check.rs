@@ -4,7 +4,7 @@ use super::{Next, Step, Task, pending::PendingRow};
 use crate::{
     api::{
         Error, Key,
-        find::{self, Finder},
+        find::{self, Finder, Found},
         members::{Member, binding},
     },
     bulk::{
@@ -91,6 +91,20 @@ impl Task {
     }
 
     async fn read_back(&self, rows: &[PendingRow]) -> Result<Vec<Result<Finding, Error>>, Error> {
+        let findings = self.read_stored(rows, |comparison, values, found| {
+            let (likeness, name) = comparison.compare(values, found.json.get());
+            Finding::Stored(likeness, name.to_owned())
+        });
+        let or_absent = |finding: Option<_>| finding.unwrap_or(Finding::Absent);
+        Ok(findings.await?.into_iter().map(|finding| finding.map(or_absent)).collect())
+    }
+
+    /// What `judge` makes of each row's values beside the stored row, where there is one.
+    pub(super) async fn read_stored<T>(
+        &self,
+        rows: &[PendingRow],
+        judge: impl Fn(&Comparison<'_>, &[Member<'_>], &Found) -> T,
+    ) -> Result<Vec<Result<Option<T>, Error>>, Error> {
         let plan = &*self.plan;
         let mut comparison =
             Comparison { plan, schema: plan.schema().await?, targets: HashMap::new() };
@@ -112,12 +126,8 @@ impl Task {
         let stored = values.iter().zip(&found).filter(|(_, found)| matches!(found, Ok(Some(_))));
         let members: Vec<_> = stored.flat_map(|(values, _)| values).collect();
         comparison.targets = self.find_targets(&members).await?;
-        let findings = values.iter().zip(found).map(|(values, found)| {
-            let Some(found) = found? else { return Ok(Finding::Absent) };
-            let (likeness, name) = comparison.compare(values, found.json.get());
-            Ok(Finding::Stored(likeness, name.to_owned()))
-        });
-        Ok(findings.collect())
+        let rows = values.iter().zip(found);
+        Ok(rows.map(|(values, row)| Ok(row?.map(|row| judge(&comparison, values, &row)))).collect())
     }
 
     /// The ids of the rows that lookups among `values` name by an alternate key.

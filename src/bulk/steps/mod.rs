@@ -1,6 +1,7 @@
 //! Takes the rows of one call through as many further calls as their outcomes need.
 
 mod check;
+mod compare;
 mod locate;
 mod pending;
 mod recover;
@@ -8,7 +9,12 @@ mod send;
 
 pub(super) use pending::Event;
 
-use super::{Change, Mode, Status, compare::Likeness, entry::Entry, plan::Plan};
+use super::{
+    Change, Mode, Status,
+    compare::Likeness,
+    entry::{Entry, Stage},
+    plan::Plan,
+};
 use crate::{Backoff, OnAdmit, api::Error, batch::multipart::MOST_OPERATIONS};
 use check::Finding;
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -21,6 +27,8 @@ const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_sec
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
+    /// Reads the rows, to find which need to be written.
+    Compare,
     /// Finds the rows that cannot simply be named.
     Locate,
     /// Sends the rows in whichever way is best.
@@ -55,10 +63,12 @@ struct Task {
 
 pub(super) fn write(
     plan: Arc<Plan>,
+    stage: Stage,
     entries: Vec<Entry>,
     events: &UnboundedSender<Event>,
 ) -> impl Future<Output = ()> + use<> {
     let first = match plan.mode {
+        _ if stage == Stage::Compare => Step::Compare,
         Mode::Create if plan.pace.lock().is_resuming => Step::Check,
         _ => Step::Send,
     };
@@ -86,7 +96,7 @@ pub(super) fn write(
 impl Task {
     /// Divides rows into calls. A [`Step::Send`] that remains is a `*Multiple` call.
     fn split(&self, step: Step, rows: Vec<PendingRow>) -> Vec<(Step, Vec<PendingRow>)> {
-        if let Step::Locate | Step::Check = step {
+        if let Step::Compare | Step::Locate | Step::Check = step {
             return vec![(step, rows)];
         }
         let (mut unplaced, mut singly, total) = (Vec::new(), Vec::new(), rows.len());
@@ -123,6 +133,7 @@ impl Task {
         }
         match (step, self.plan.stopped_by()) {
             (Step::Check, _) => self.check(rows).await,
+            (Step::Compare, None) => self.compare(rows).await,
             (Step::Locate, None) => self.locate(rows).await,
             (Step::Send, None) => {
                 let first = rows.first().and_then(|row| row.write.as_ref());

@@ -3,15 +3,21 @@
 use super::check::Finding;
 use crate::{
     api::{Error, ErrorKind},
-    bulk::{Change, Status, entry::Entry, plan::Plan, write::Write},
+    bulk::{
+        Change, Status,
+        entry::{Entry, Stored},
+        plan::Plan,
+        write::Write,
+    },
 };
 use std::ops::Deref;
 use tokio::{sync::mpsc::UnboundedSender, time::Instant};
 
-#[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
 pub(in crate::bulk) enum Event {
     /// A task's first call no longer waits.
     Admitted,
+    /// A row has been compared with the table, and has to be written.
+    Compared(Entry),
     Ended {
         entry: Entry,
         status: Status,
@@ -89,6 +95,14 @@ impl PendingRow {
 
     pub(super) fn end(mut self, status: Status, change: Option<Change>) {
         self.report(status, change);
+    }
+
+    /// Gives a row that has been compared back to the job.
+    pub(super) fn hand_back(mut self, stored: Option<Stored>) {
+        if let Some(mut entry) = self.entry.take() {
+            entry.stored = stored.map(Box::new);
+            let _ = self.events.send(Event::Compared(entry));
+        }
     }
 
     /// Ends a row that is not going to be sent again.

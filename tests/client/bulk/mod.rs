@@ -3,6 +3,7 @@ mod elastic;
 mod keys;
 mod recovery;
 mod stopping;
+mod unchanged;
 
 use crate::support::*;
 use dataverse_emulator::{Call, Column, Cost, Emulator, Fault, Limit, Profile, Table};
