@@ -15,6 +15,7 @@ const LOOKUP_TABLE: &str = "Microsoft.Dynamics.CRM.lookuplogicalname";
 const LEAST_SCALE: u32 = 10;
 
 pub(super) struct Columns {
+    #[cfg_attr(not(any(feature = "parquet", feature = "xlsx")), expect(dead_code))]
     pub(super) table: String,
     pub(super) fields: Vec<Field>,
     /// What to ask the server for.
