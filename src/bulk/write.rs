@@ -153,10 +153,7 @@ impl Payload<'_> {
         let mut values = if write.mode == Mode::Delete { Vec::new() } else { entry.values(plan) };
         if let (Address::Compared(_), Some(stored)) = (&write.address, &entry.stored) {
             let mut is_unchanged = stored.is_unchanged.iter();
-            // An annotation may say what type a changed value has.
-            values.retain(|(name, _)| {
-                is_unchanged.next() != Some(&true) || name.ends_with("@odata.type")
-            });
+            values.retain(|_| is_unchanged.next() != Some(&true));
         }
         // The address has the partition, and a null among the values must not override it.
         if plan.table.is_elastic() && matches!(write.address, Address::Found(_)) {

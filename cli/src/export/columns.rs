@@ -54,7 +54,10 @@ impl Columns {
     pub(super) fn choose(table: &TableMetadata, options: &Options) -> Result<Self, String> {
         let mut chosen = match &options.select[..] {
             [] => all_of(table),
-            names => names.iter().map(|name| find(table, name)).collect::<Result<_, _>>()?,
+            names => {
+                let names = names.iter().filter(|name| !name.trim().is_empty());
+                names.map(|name| find(table, name)).collect::<Result<_, _>>()?
+            }
         };
         if chosen.iter().all(|column| column.logical_name != table.primary_id) {
             chosen.insert(0, find(table, &table.primary_id)?);

@@ -137,7 +137,7 @@ async fn the_header_comes_from_metadata_whatever_the_rows_hold() {
     numbers.sort_unstable();
     assert!(numbers.into_iter().eq(0..=6000));
 
-    let mut some = site.command("export item --out some.jsonl --select N,n");
+    let mut some = site.command("export item --out some.jsonl --select N,n,");
     assert!(run(some.args(["--filter", "n eq 3 or n eq 9999"])).await.0);
     assert_eq!(site.text("some.jsonl"), format!("{{\"itemid\":\"{}\",\"n\":3}}\n", id(3)));
 }

@@ -74,7 +74,15 @@ impl<'a> Comparison<'a> {
                 && self.column(name).1.is_some_and(|column| column.is_secured);
             likeness == Likeness::Same && !may_be_hidden
         };
-        values.iter().zip(self.likenesses(values, stored)).map(is_unchanged).collect()
+        let own: Vec<_> =
+            values.iter().zip(self.likenesses(values, stored)).map(is_unchanged).collect();
+        // The annotation of a value's type goes wherever that value does.
+        let place_of_value = |name: &str| {
+            let name = name.strip_suffix("@odata.type")?;
+            values.iter().position(|(other, _)| other == name)
+        };
+        let places = values.iter().enumerate();
+        places.map(|(place, (name, _))| own[place_of_value(name).unwrap_or(place)]).collect()
     }
 
     fn likenesses(&self, values: &[Member<'_>], stored: &str) -> Vec<Likeness> {

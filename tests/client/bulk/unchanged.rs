@@ -3,8 +3,7 @@
 use super::*;
 
 fn full(number: usize, city: &str) -> Row {
-    let values =
-        json!({ "name": format!("Customer {number}"), "address1_city": city, "fax": null });
+    let values = json!({ "name": format!("Customer {number}"), "address1_city": city, "fax": null, "name@odata.type": "#String" });
     Row::new(&values).key(Key::new("accountnumber", format!("A-{number}")))
 }
 
