@@ -35,9 +35,10 @@ async fn rows_whose_keys_no_url_can_hold_are_written_in_every_mode() {
 #[tokio::test(start_paused = true)]
 async fn keys_that_differ_only_in_what_the_server_may_ignore_get_their_own_rows() {
     let (emulator, client) = typed(&["a"]);
-    let rows = ["é/1", "e/1", "E/1 "].map(|key| keyed(key, key));
+    // The client takes all three for one key, and this server tells the first from the others.
+    let rows = ["e/²", "e/2", "É/2 "].map(|key| keyed(key, key));
     assert_eq!(run(job(&client, Mode::Upsert), rows).await.1.created, 2);
-    assert_eq!(column(&emulator, "accounts", "name"), ["E/1 ", "é/1"]);
+    assert_eq!(column(&emulator, "accounts", "name"), ["e/²", "É/2 "]);
 }
 
 #[tokio::test(start_paused = true)]
