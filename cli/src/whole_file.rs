@@ -15,11 +15,8 @@ pub(crate) struct WholeFile {
 
 impl WholeFile {
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
-        // A link is followed, and a file that is replaced passes on its permissions.
-        let target = fs::canonicalize(path).or_else(|_| {
-            let folder = fs::canonicalize(folder_of(&std::path::absolute(path)?))?;
-            io::Result::Ok(folder.join(path.file_name().unwrap_or_default()))
-        })?;
+        let target = resolve(path)?;
+        // A file that is replaced passes on its permissions.
         let replaced = fs::metadata(&target).ok();
         if replaced.as_ref().is_some_and(|old| !old.is_file()) {
             return Err(io::Error::other("it is not a regular file"));
@@ -49,6 +46,14 @@ impl WholeFile {
         self.partial.persist(&self.target)?;
         if cfg!(unix) { File::open(folder_of(&self.target))?.sync_all() } else { Ok(()) }
     }
+}
+
+/// The absolute path with its links followed, also of a file that does not exist yet.
+pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
+    fs::canonicalize(path).or_else(|_| {
+        let folder = fs::canonicalize(folder_of(&std::path::absolute(path)?))?;
+        Ok(folder.join(path.file_name().unwrap_or_default()))
+    })
 }
 
 fn folder_of(path: &Path) -> &Path {

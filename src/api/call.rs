@@ -297,6 +297,11 @@ pub(super) fn json<T: DeserializeOwned>(response: &Response<Bytes>) -> Result<T,
     })
 }
 
+/// The same for one row of a page.
+pub(super) fn json_row<T: DeserializeOwned>(row: &str) -> Result<T, Error> {
+    json(&Response::new(row.to_owned().into()))
+}
+
 /// Reads `body` again, since tracking the place would slow every answer. Keys inside a column can
 /// be a row's data.
 fn unfit_column<T: DeserializeOwned>(body: &[u8]) -> Option<String> {

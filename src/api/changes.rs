@@ -1,7 +1,9 @@
 //! Follows the changes to a table.
 
 use super::{
-    Client, Error, ErrorKind, Query, options,
+    Client, Error, ErrorKind, Query,
+    call::json_row,
+    options,
     pages::{Page, Paging, below_root, follow_link, pages},
 };
 use futures_util::{
@@ -97,8 +99,8 @@ impl ChangeQuery {
     /// Reads the changes, as `Background` unless another priority is given.
     pub fn rows<T: DeserializeOwned + Send + 'static>(mut self) -> Changes<T> {
         self.options.forbid_cache();
+        self.options.default_to_long_job();
         self.query.options = self.options.clone();
-        self.query = self.query.into_long_read();
         Changes(stream::once(self.read()).try_flatten().boxed())
     }
 
@@ -157,8 +159,7 @@ fn changes_in<T: DeserializeOwned>(page: RawPage) -> impl Stream<Item = Result<C
         Ok(Deletion { context, id }) if context.ends_with("$deletedEntity") => {
             Ok(Change::Deleted(id))
         }
-        _ => super::call::json(&http::Response::new(String::from(Box::<str>::from(row)).into()))
-            .map(Change::Upsert),
+        _ => json_row(row.get()).map(Change::Upsert),
     })
 }
 

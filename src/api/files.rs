@@ -2,10 +2,10 @@
 
 use super::{
     Call, Client, Error, ErrorKind, Key,
-    pages::below_root,
+    pages::{below_root, pin_to_receiver},
     url::{self, Target},
 };
-use crate::{Idempotent, Pinned, Receipt};
+use crate::Idempotent;
 use bytes::{Bytes, BytesMut};
 use futures_util::{
     Stream, StreamExt, TryStreamExt,
@@ -159,10 +159,7 @@ impl Client {
 
     /// This client, kept to the identity that got `response`.
     fn pinned_as(&self, response: &Response<Bytes>) -> Self {
-        match response.extensions().get().and_then(Receipt::identity) {
-            Some(identity) => self.extension(Pinned::to(identity)),
-            None => self.clone(),
-        }
+        pin_to_receiver(response).map_or_else(|| self.clone(), |pin| self.extension(pin))
     }
 }
 

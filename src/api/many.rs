@@ -1,6 +1,6 @@
 //! Reads many rows by their keys.
 
-use super::{Client, Error, Key, Options, call::json, find::Finder, options};
+use super::{Client, Error, Key, Options, call::json_row, find::Finder, options};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::BoxFuture, stream};
 use serde::de::DeserializeOwned;
 use std::{fmt, marker::PhantomData};
@@ -58,8 +58,7 @@ impl<T> RetrieveMany<T> {
         let table = &client.table(&self.table, options).await?;
         let finder = Finder { client, table, options, select: select.as_deref() };
         let found = finder.find_all(&keys.iter().collect::<Vec<_>>()).await?.into_iter();
-        let parse = |json_text: &str| json(&http::Response::new(json_text.to_owned().into()));
-        found.map(|row| row.map(|row| parse(row.json.get())).transpose()).collect()
+        found.map(|row| row.map(|row| json_row(row.json.get())).transpose()).collect()
     }
 }
 

@@ -3,7 +3,10 @@
 use super::Error;
 use crate::{Deadline, FairnessKey, MaxAge, Priority, WaitLimit};
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue};
-use std::sync::{Arc, atomic::AtomicU64};
+use std::{
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 use uuid::Uuid;
 
 pub(super) const CALLER_HEADERS: [&str; 2] = ["callerobjectid", "mscrmcallerid"];
@@ -93,6 +96,13 @@ impl Options {
             Bypass::Step(id) => self.add(&format!("{LOGIC}stepids"), &id.to_string()),
             Bypass::Flows => self.set("mscrm.suppresscallbackregistrationexpanderjob", "true"),
         }
+    }
+
+    /// Adds the defaults of a job that nobody waits for. It is not to fail for having waited out a
+    /// pause, whatever limit the stack has for other callers.
+    pub(crate) fn default_to_long_job(&mut self) {
+        self.extensions.get_or_insert(Priority::Background);
+        self.extensions.get_or_insert(WaitLimit::WithoutProgress(Duration::from_mins(20)));
     }
 
     /// For reads that are right only if each is later than the one before.

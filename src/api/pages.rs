@@ -106,9 +106,8 @@ pub(super) fn pages<T: DeserializeOwned + Send + 'static>(
         async move {
             let Some(target) = target else { return Ok(None) };
             let response = fetch(&client, target, &options, paging).await?;
-            let identity = response.extensions().get().and_then(Receipt::identity);
-            if let Some(identity) = identity.filter(|_| paging == Paging::Pinned) {
-                options.extensions.insert(Pinned::to(identity));
+            if let Some(pin) = pin_to_receiver(&response).filter(|_| paging == Paging::Pinned) {
+                options.extensions.insert(pin);
             }
             let page: Page<T> = json(&response)?;
             let mark = page.next_link.clone().or_else(|| page.cookie.clone());
@@ -120,6 +119,11 @@ pub(super) fn pages<T: DeserializeOwned + Send + 'static>(
         }
     });
     pages.boxed()
+}
+
+/// Keeps later calls to the identity that got `response`, if the stack names one.
+pub(super) fn pin_to_receiver(response: &Response<Bytes>) -> Option<Pinned> {
+    response.extensions().get().and_then(Receipt::identity).map(Pinned::to)
 }
 
 pub(super) fn repeated_page() -> Error {

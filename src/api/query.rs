@@ -5,9 +5,8 @@ use super::{
     pages::{LARGEST_PAGE, LARGEST_TOP, Paging, below_root, follow_link, pages},
     url::{self, Target},
 };
-use crate::{Priority, WaitLimit};
 use serde::de::DeserializeOwned;
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 use uuid::Uuid;
 
 /// An OData query. See the [module docs](super) for an example.
@@ -132,14 +131,8 @@ impl Query {
         if self.is_sorted || self.top.is_some() {
             position = Err(Error::invalid("a scan has no order and no top; use `rows` for those"));
         }
-        Scan::new(self.into_long_read(), fingerprint, position)
-    }
-
-    /// With the defaults of a job that nobody waits for, and that must outlast a pause.
-    pub(super) fn into_long_read(mut self) -> Self {
-        self.options.extensions.get_or_insert(Priority::Background);
-        self.options.extensions.get_or_insert(WaitLimit::WithoutProgress(Duration::from_mins(20)));
-        self
+        self.options.default_to_long_job();
+        Scan::new(self, fingerprint, position)
     }
 
     pub(super) async fn table(&self) -> Result<Arc<Table>, Error> {

@@ -1,8 +1,5 @@
 use super::{Job, Row, pace::Pace, plan::Plan, row::namespace_of};
-use crate::{
-    Priority, WaitLimit,
-    api::{Client, Error, Options, options},
-};
+use crate::api::{Client, Error, Options, options};
 use futures_util::Stream;
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -39,8 +36,7 @@ pub struct BulkWriter {
 impl Client {
     /// Starts a bulk job on one table.
     pub fn bulk(&self, table: &str, mode: Mode) -> BulkWriter {
-        let (client, mut options) = self.unscoped();
-        options.extensions.get_or_insert(Priority::Background);
+        let (client, options) = self.unscoped();
         BulkWriter {
             client,
             table: table.to_owned(),
@@ -107,8 +103,7 @@ impl BulkWriter {
             return Err(Error::invalid("a worker's number must be below the number of workers"));
         }
         options.check()?;
-        // No row is to fail for having waited, whatever limit the stack has for other callers.
-        options.extensions.get_or_insert(WaitLimit::WithoutProgress(Duration::from_secs(20 * 60)));
+        options.default_to_long_job();
         let operations = options.reads.insert(Arc::default()).clone();
 
         let table = client.table(&self.table, &options).await?;

@@ -49,7 +49,7 @@ pub(crate) async fn run(options: Options) -> Result<(), BoxError> {
     emulator.keep_calls(0);
     emulator.set_time(SystemTime::now());
     for path in &options.schema {
-        add_schema(&emulator, path).map_err(|error| format!("{}: {error}", path.display()))?;
+        add_schema(&emulator, path).map_err(crate::whole_file::about(path))?;
     }
     for fault in options.fault {
         emulator.inject(fault);

@@ -10,7 +10,7 @@ mod state;
 use crate::{
     say, signals,
     source::Source,
-    whole_file::{WholeFile, about},
+    whole_file::{WholeFile, about, resolve},
 };
 use columns::Columns;
 use dataverse_tower::api::{
@@ -115,7 +115,7 @@ async fn export(options: &Options) -> Result<Summary, BoxError> {
         labels: options.labels,
     };
     let state_file = WholeFile::create(path).map_err(about(path))?;
-    if WholeFile::create(&options.out).is_ok_and(|out| out.target() == state_file.target()) {
+    if resolve(&options.out).is_ok_and(|out| out == state_file.target()) {
         return Err("--out and --changes name the same file".into());
     }
     let since = State::token_for(&subject, path).map_err(about(path))?;
